@@ -1,0 +1,29 @@
+"""Fast, exact diagnostics for fitted mixed models."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `fastresid --help` and the verbs that need no JAX do not import it.
+_HOMES = {
+    "FailedGroupsWarning": "errors",
+    "FastresidError": "errors",
+    "FastresidWarning": "errors",
+    "GLMM": "model.glmm",
+    "RandomEffect": "model.glmm",
+    "load_model": "model.files",
+    "residuals": "diagnostics.residuals",
+    "summarize": "diagnostics.summarize",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastresid' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastresid.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from fastresid.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""The command line. Each command imports what it needs when it runs, so that help is instant."""
+
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from fastresid import __version__
+from fastresid.cli import glmm
+from fastresid.cli.terminal import say
+from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    glmm.residuals,
+    glmm.summarize,
+):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"fastresid {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fast, exact diagnostics for fitted mixed models.
+
+    Exit status: 0 done, 2 refused input, 3 finished with some groups failed.
+    """
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    failures = []
+
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        failures.append(issubclass(category, FailedGroupsWarning))
+        say(f"warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", FastresidWarning)
+        warnings.showwarning = show
+        try:
+            app(arguments, prog_name="fastresid")
+        except FastresidError as error:
+            say(f"error: {error}")
+            return 2
+        except SystemExit as done:
+            if done.code:
+                return int(done.code)
+    return 3 if any(failures) else 0
+
+
+def main() -> None:
+    # Leaving by an exception removes temporary files, which the default action would not.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(run())

@@ -1,0 +1,110 @@
+"""The commands that take records and a model."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fastresid.cli import options as o
+from fastresid.cli.terminal import MAX_ROWS, deliver, print_table
+from fastresid.errors import FailedGroupsWarning
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_TARGETS = "conditional, typical or marginal."
+RATIO_NOTE = (
+    "dispersion is pearson_chi2 / df. It describes and does not test: the conditional ratio falls below 1 in correct "
+    "models."
+)
+
+
+def _emit(output: Path | None, tables: Iterator["pa.Table"]) -> None:
+    """Write the pieces of a record-level result, or print its head."""
+    import pyarrow as pa
+
+    from fastresid.io.write import write_tables
+
+    if output is not None:
+        return write_tables(output, tables)
+    head, total = [], 0
+    for table in tables:
+        head += [table.slice(0, MAX_ROWS)] if total < MAX_ROWS else []
+        total += len(table)
+    print_table(pa.concat_tables(head), total)
+
+
+def warn_of_status(table: "pa.Table", by: list[str] | None) -> None:
+    from fastresid.diagnostics.totals import failed
+    from fastresid.engine.labels import describe
+
+    if any(map(failed, table["status"].unique().to_pylist())):
+        labels = table.select(list(dict.fromkeys(by or [])))
+        reasons = {describe(labels, row): s for row, s in enumerate(table["status"].to_pylist()) if failed(s)}
+        warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=1)
+
+
+def target_notes(table: "pa.Table") -> list[str]:
+    from fastresid.diagnostics.requests import TARGETS
+
+    return [f"{target}: {TARGETS[target]}." for target in table["target"].unique().to_pylist()]
+
+
+def residuals(
+    records: o.Records,
+    model: o.Model,
+    target: Annotated[list[str], Option(metavar="T", help=_TARGETS)],
+    kind: Annotated[
+        list[str] | None,
+        Option(metavar="K", help="mean, variance, response, pearson or deviance.  [default: mean,response,pearson]"),
+    ] = None,
+    keep: Annotated[list[str] | None, Option(metavar="COLUMN", help="Further columns to copy to the result.")] = None,
+    by: o.By = None,
+    estimates: o.Estimates = None,
+    output: o.Output = None,
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    encoding: o.Encoding = None,
+) -> None:
+    """Means, variances and residuals of each record."""
+    o.own_process(device, threads)
+    o.check_outputs([*records, *(estimates or []), model], output)
+    from fastresid.diagnostics.residuals import DEFAULT_KINDS, stream_residuals
+    from fastresid.engine.job import Job
+
+    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding)
+    kinds = o.listed(kind) or DEFAULT_KINDS
+    stream_residuals(job, o.listed(target) or [], kinds, o.listed(keep), lambda tables: _emit(output, tables))
+
+
+def summarize(
+    records: o.Records,
+    model: o.Model,
+    target: Annotated[
+        list[str] | None, Option(metavar="T", help=_TARGETS + "  [default: conditional,marginal]")
+    ] = None,
+    df_rule: Annotated[
+        str | None, Option(metavar="RULE", help="records (n), fixed (n - p) or parameters (the default, as lme4).")
+    ] = None,
+    per_cluster: Annotated[bool, Option("--per-cluster", help="One row for each cluster, with its modes.")] = False,
+    by: o.By = None,
+    estimates: o.Estimates = None,
+    output: o.Output = None,
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    encoding: o.Encoding = None,
+) -> None:
+    """Pearson statistic, dispersion ratio, deviance and RMSE."""
+    o.own_process(device, threads)
+    o.check_outputs([*records, *(estimates or []), model], output)
+    from fastresid.diagnostics.summarize import summarize
+    from fastresid.diagnostics.totals import NO_RECORDS
+
+    shared = {"by": o.listed(by), "estimates": estimates, "device": device, "threads": threads, "encoding": encoding}
+    table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, **shared)
+    deliver(table, output, [*target_notes(table), RATIO_NOTE])
+    if per_cluster:  # a cluster with no usable record is no failure of its group
+        table = table.filter([status != NO_RECORDS for status in table["status"].to_pylist()])
+    warn_of_status(table, o.listed(by))

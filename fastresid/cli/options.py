@@ -1,0 +1,52 @@
+"""Arguments and options that several commands share."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Records = Annotated[list[str], Argument(help="Parquet, Arrow or CSV files, folders or globs.", show_default=False)]
+Model = Annotated[Path, Option("--model", "-m", metavar="FILE", help="The fitted model, as TOML or JSON.")]
+By = Annotated[list[str] | None, Option(metavar="COLUMN", help="Columns that divide the records into separate fits.")]
+Estimates = Annotated[
+    list[str] | None, Option(metavar="FILE", help="A table with each group's estimates: a file, folder or glob.")
+]
+Output = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="OUT", help="Write .parquet, .arrow, .csv or .tsv instead of printing."),
+]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained page with figures.")]
+Seed = Annotated[int, Option(metavar="N", help="Seed of the random numbers.")]
+Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="Where to compute; auto takes a GPU if JAX sees one.")]
+Threads = Annotated[int | None, Option(metavar="N", help="By default Slurm's allocation, or else all usable CPUs.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252.")]
+
+
+def listed(values: list[str] | None) -> list[str] | None:
+    """A list option, whether repeated or joined by commas."""
+    return None if values is None else [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+def own_process(device: str, threads: int | None) -> None:
+    """Settings that only the owner of a process may make. They must precede JAX's start."""
+    import pyarrow as pa
+
+    from fastresid.engine.resources import thread_count
+
+    count = thread_count(threads)
+    pa.set_cpu_count(count)
+    os.environ["PJRT_NPROC"] = str(count)
+    if device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"  # leaves a shared GPU untouched
+
+
+def check_outputs(inputs: Iterable[str | Path | None], output: Path | None, report: Path | None = None) -> None:
+    """Refuse, before any work, outputs that cannot be written or would replace an input."""
+    from fastresid.io.files import list_files
+    from fastresid.io.write import check_output
+
+    for path, table in ((output, True), (report, False)):
+        if path is not None:
+            check_output(path, list_files([place for place in inputs if place]) if path.exists() else [], table=table)

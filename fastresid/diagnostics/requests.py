@@ -1,0 +1,61 @@
+"""Targets and kinds: their names, and which combinations exist."""
+
+from collections.abc import Iterable, Sequence
+
+from fastresid.engine.job import Job
+from fastresid.errors import FastresidError, choose, names
+
+TARGETS = {
+    "conditional": "at each cluster's estimated random effects: how well the observed clusters are fitted",
+    "typical": "at random effects of zero: how far records lie from the typical cluster",
+    "marginal": "averaged over the random effects: how well a new cluster is predicted",
+}
+KINDS = ("mean", "variance", "response", "pearson", "deviance")
+
+
+def column_name(target: str, kind: str) -> str:
+    return f"{target}_{kind}" if kind in ("mean", "variance") else f"{target}_{kind}_resid"
+
+
+def check_targets(job: Job, target: str | Sequence[str] | None) -> list[str]:
+    targets = names(target)
+    if not targets:
+        raise FastresidError(f"Name a target: {', '.join(TARGETS)}.")
+    for name in targets:
+        if name == "population":
+            raise FastresidError(
+                "For a GLMM, 'population' could mean 'typical' (random effects at zero) or 'marginal' "
+                "(averaged over them). Name one of those."
+            )
+        if name == "individual":
+            raise FastresidError("For a GLMM, the individual prediction is called 'conditional'. Use that name.")
+        choose("target", name, TARGETS)
+    return targets
+
+
+def lacks(job: Job, target: str, kind: str) -> str | None:
+    """Why this kind does not exist for the target and model; None if it does."""
+    if kind == "deviance":
+        if target not in ("conditional", "typical"):
+            return "only the conditional and typical targets have a deviance"
+        if not job.family.has_deviance:
+            return f"the {job.family} family has no unit deviance"
+        if job.model.zero_inflation:
+            return "a zero-inflated model has no unit deviance"
+    return None
+
+
+def check_kinds(job: Job, targets: Sequence[str], kind: str | Sequence[str]) -> list[str]:
+    kinds = [choose("kind", name, KINDS) for name in names(kind)]
+    if not kinds:
+        raise FastresidError(f"Name a kind: {', '.join(KINDS)}.")
+    for target in targets:
+        for name in kinds:
+            if reason := lacks(job, target, name):
+                raise FastresidError(f"There is no {target} {name} residual: {reason}. Ask for another kind or target.")
+    return kinds
+
+
+def refuse_clashes(copied: Iterable[str], made: Iterable[str]) -> None:
+    for name in sorted(set(copied) & set(made)):
+        raise FastresidError(f"The column {name!r} has the name of a result. Rename it in the input.")

@@ -1,0 +1,110 @@
+"""Record-level means, variances and residuals."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.diagnostics.requests import check_kinds, check_targets, column_name, refuse_clashes
+from fastresid.engine import stream
+from fastresid.engine.batch import OK, Batch
+from fastresid.engine.job import Job
+from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.errors import FailedGroupsWarning, names
+from fastresid.model.files import ModelLike
+
+R = TypeVar("R")
+DEFAULT_KINDS = ("mean", "response", "pearson")
+
+
+def residuals(
+    records: Any,
+    model: ModelLike,
+    target: str | Sequence[str],
+    kind: str | Sequence[str] = DEFAULT_KINDS,
+    *,
+    by: str | Sequence[str] | None = None,
+    estimates: Any = None,
+    keep: str | Sequence[str] | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    encoding: str | None = None,
+) -> pa.Table:
+    """Means, variances and residuals of each record, in input order.
+
+    records: a file, folder or glob, a dict of arrays, or anything with the Arrow stream interface.
+    target: conditional, typical or marginal; one or several.
+    kind: mean, variance, response, pearson or deviance; one or several.
+    by: columns that divide the records into separately fitted groups, such as replicates.
+    estimates: a table with a row for each group, holding the parameters that the model names.
+    keep: further columns to copy to the result.
+
+    Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
+    """
+    job = Job.open(records, model, by, estimates, device, threads, encoding)
+    return stream_residuals(job, target, kind, keep, pa.concat_tables)
+
+
+def copied_columns(job: Job) -> list[str]:
+    model = job.model
+    return names(filter(None, [*job.by, *model.cluster_columns, model.outcome, model.trials, *job.keep]))
+
+
+def stream_residuals(
+    job: Job,
+    target: str | Sequence[str],
+    kind: str | Sequence[str],
+    keep: str | Sequence[str] | None,
+    finish: Callable[[Iterator[pa.Table]], R],
+) -> R:
+    """`finish` of the pieces of the result."""
+    targets = check_targets(job, target)
+    kinds = check_kinds(job, targets, kind)
+    job = dataclasses.replace(job, keep=names(keep))
+    refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
+
+    def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
+        results = {}
+        for name in targets:
+            values, invalid = evaluate(batch, name, kinds)
+            refuse_alone(batch, name, invalid)
+            batch.fail(invalid)
+            results |= {column_name(name, k): values[k] for k in kinds}
+        return record_table(batch, results), failures(batch)
+
+    return stream.run(job, work, lambda pieces: finish(warn_of_failures(pieces)))
+
+
+def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
+    """The batch's rows with their results, which are null where a record was not used or its group failed."""
+    n, valid = len(batch.table), None
+    if batch.rows is not None or np.any(batch.status != OK):
+        present = np.zeros(n, bool)
+        present[slice(None) if batch.rows is None else batch.rows] = batch.groups.spread(batch.status[batch.live] == OK)
+        valid = pa.py_buffer(np.packbits(present, bitorder="little"))
+
+    def column(values: np.ndarray) -> pa.Array:
+        if batch.rows is not None:
+            values, used = np.zeros(n), values
+            values[batch.rows] = used
+        return pa.Array.from_buffers(pa.float64(), n, [valid, pa.py_buffer(np.ascontiguousarray(values))])
+
+    columns = {"row": pa.arange(batch.start, batch.start + n)}
+    columns |= {name: batch.table[name] for name in copied_columns(batch.job)}
+    return pa.table(columns | {name: column(values) for name, values in results.items()})
+
+
+def failures(batch: Batch) -> dict[str, str]:
+    return {batch.name(group): batch.status[group] for group in np.flatnonzero(batch.status != OK).tolist()}
+
+
+def warn_of_failures(pieces: Iterator[tuple[pa.Table, dict[str, str]]]) -> Iterator[pa.Table]:
+    failed: dict[str, str] = {}
+    for table, reasons in pieces:
+        failed |= reasons
+        yield table
+    if failed:
+        warnings.warn(FailedGroupsWarning.of(failed), stacklevel=2)

@@ -1,0 +1,176 @@
+"""Pearson statistics, deviance and prediction error, by group or by cluster."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.diagnostics.requests import check_targets, lacks, refuse_clashes
+from fastresid.diagnostics.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
+from fastresid.engine import stream
+from fastresid.engine.batch import OK, Batch
+from fastresid.engine.job import Job
+from fastresid.engine.labels import clean_labels
+from fastresid.engine.modes import Modes, conditional_modes
+from fastresid.engine.partition import Partition
+from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.errors import FastresidError, choose
+from fastresid.model.files import ModelLike
+
+DEFAULT_TARGETS = ("conditional", "marginal")
+DF_RULES = ("records", "fixed", "parameters")
+_COLUMNS = (
+    *("target", "n_records", "n_missing", "n_clusters", "pearson_chi2", "df", "df_rule", "dispersion"),
+    *("deviance", "rmse", "mean_resid", "status"),
+)
+
+
+def summarize(
+    records: Any,
+    model: ModelLike,
+    target: str | Sequence[str] | None = None,
+    *,
+    by: str | Sequence[str] | None = None,
+    estimates: Any = None,
+    df_rule: str | None = None,
+    per_cluster: bool = False,
+    device: Any = None,
+    threads: int | None = None,
+    encoding: str | None = None,
+) -> pa.Table:
+    """The Pearson statistic, dispersion ratio, deviance, RMSE and mean residual of each group and target.
+
+    target: by default conditional and marginal.
+    df_rule: the ratio's denominator. `records` is n, `fixed` is n - p, and `parameters` also subtracts the variance
+        parameters, as lme4's df.residual does. The default is `parameters`, or `records` if p is unknown.
+    per_cluster: one row for each cluster and target, with the modes and, for one factor, their conditional sds.
+
+    The other arguments are those of `residuals`. `status` is "ok", or says why a row has no result.
+    """
+    job = Job.open(records, model, by, estimates, device, threads, encoding)
+    summary = Summary(job, target, df_rule)
+    if per_cluster:
+        if not job.model.random:
+            raise FastresidError("A summary per cluster needs a model with random effects.")
+        return stream.run(job, summary.clusters, lambda tables: _sorted_by_factor(pa.concat_tables(tables), job))
+    return summary.table(stream.run(job, summary.totals, merge))
+
+
+def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
+    """The same order of rows however the input was cut into batches."""
+    if len(job.model.factors) == 1:
+        return table
+    groups = Partition.of([table[name] for name in job.by], len(table))
+    return table.take(np.lexsort((Partition.of([table["grouping"]], len(table)).codes, groups.codes)))
+
+
+class Summary:
+    def __init__(self, job: Job, target: str | Sequence[str] | None, df_rule: str | None) -> None:
+        self.job, self.named = job, target is not None
+        self.targets = check_targets(job, DEFAULT_TARGETS if target is None else target)
+        model = job.model
+        counted = not isinstance(model.fixed, str) or model.n_fixed is not None
+        known = {"records": True, "fixed": counted, "parameters": counted or model.n_parameters is not None}
+        self.df_rule = choose("df rule", df_rule or ("parameters" if known["parameters"] else "records"), DF_RULES)
+        if not known[self.df_rule]:
+            raise FastresidError(
+                f"The df rule {df_rule!r} needs the number of coefficients behind the column {model.fixed!r}. "
+                "Set n_fixed in the model, or use the rule 'records'."
+            )
+        refuse_clashes(job.by, _COLUMNS)
+
+    def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
+        """The sums over each partition, and each group's status under this target."""
+        kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job, target, "deviance") is None)
+        values, invalid = evaluate(batch, target, kinds, modes)
+        optional = not self.named and target == "marginal"
+        if not optional:
+            refuse_alone(batch, target, invalid)
+        status = np.full(len(batch.status), OK, object)
+        for group, reason in invalid.items():
+            status[group] = SKIPPED * optional + reason
+        with np.errstate(all="ignore"):
+            sums = [{"sum": part.sum(values["response"])} for part in parts]
+            for kind in kinds:
+                np.square(values[kind], out=values[kind])
+                for totals, part in zip(sums, parts, strict=True):
+                    totals[kind] = part.sum(values[kind])
+        return sums, status
+
+    def totals(self, batch: Batch, modes: Modes | None = None) -> Totals:
+        sums, statuses = {}, {}
+        for target in self.targets:
+            (totals,), statuses[target] = self._sums(batch, target, modes, [batch.groups])
+            sums |= {f"{target} {key}": batch.by_group(values) for key, values in totals.items()}
+        clusters = [batch.groups.at(factor.clusters.first) for factor in batch.factors[:1]]
+        counts = np.bincount(clusters[0], minlength=batch.groups.count) if clusters else np.zeros(batch.groups.count)
+        return Totals.of(batch, sums | {"n_clusters": batch.by_group(counts)}, statuses)
+
+    def table(self, totals: Totals) -> pa.Table:
+        blocks, n = [], totals.sums["n_records"]
+        for target in self.targets:
+            status = totals.status(target)
+            sums = {key.split()[1]: values for key, values in totals.sums.items() if key.startswith(target + " ")}
+            clusters = np.where(totals.statuses["group"] == OK, totals.sums["n_clusters"], np.nan)
+            counts = {"n_records": n, "n_missing": totals.sums["n_missing"], "n_clusters": clusters}
+            statistics = _statistics(sums, n, n - totals.constants[self.df_rule], self.df_rule, status)
+            blocks.append({"target": target} | counts | statistics)
+        return long_table(totals.labels, blocks)
+
+    def clusters(self, batch: Batch) -> pa.Table:
+        job = self.job
+        modes = conditional_modes(batch, want_sd=True) if batch.n else None
+        results = {t: self._sums(batch, t, modes, [factor.clusters for factor in batch.factors]) for t in self.targets}
+        labels = pa.table({name: clean_labels(name, batch.table[name]) for name in job.by + job.model.cluster_columns})
+        terms = list(dict.fromkeys(term for factor in batch.factors for term in factor.terms))
+        refuse_clashes(labels.column_names, [*_COLUMNS, "grouping", *(f"mode_{term}" for term in terms)])
+        tables = []
+        for k, factor in enumerate(batch.factors):
+            # Clusters whose records all lack a value still get a row.
+            every = Partition.of([labels[c] for c in factor.columns.column_names], len(labels), batch.all_groups)
+            place, group = batch.in_use(every.codes)[factor.clusters.first], batch.all_groups.at(every.first)
+
+            def placed(values: Any, fill: float = np.nan, place: np.ndarray = place, count: int = every.count) -> Any:
+                out = np.full(count, fill)
+                out[place] = values
+                return out
+
+            n = placed(factor.clusters.sizes, 0)
+            own = np.where(batch.status[group] != OK, batch.status[group], np.where(n > 0, OK, NO_RECORDS))
+            effects = {}
+            found = {"mode": modes and modes.b[k]} | (
+                {"mode_sd": modes and modes.sd} if len(batch.factors) == 1 else {}
+            )
+            for prefix, values in found.items():
+                for term in terms:
+                    column = values[factor.terms.index(term)] if modes and term in factor.terms else np.nan
+                    effects[f"{prefix}_{term}"] = np.where(own == OK, placed(column), np.nan)
+            blocks = []
+            for target, (sums, statuses) in results.items():
+                status = np.where(own == OK, statuses[group], own)
+                statistics = _statistics({key: placed(v) for key, v in sums[k].items()}, n, n, "records", status)
+                counts = {"n_records": n, "n_missing": np.where(batch.status[group] == OK, every.sizes - n, np.nan)}
+                blocks.append({"grouping": factor.name, "target": target} | counts | effects | statistics)
+            heads = labels.take(every.first)
+            for name in set(heads.column_names) - {*job.by, *factor.columns.column_names}:
+                heads = heads.set_column(heads.column_names.index(name), name, pa.nulls(len(heads), heads[name].type))
+            tables.append(long_table(heads, blocks))
+        return pa.concat_tables(tables)
+
+
+def _statistics(sums: dict[str, np.ndarray], n: np.ndarray, df: np.ndarray, rule: str, status: np.ndarray) -> Any:
+    def known(values: Any) -> np.ndarray:
+        return np.where(status == OK, values, np.nan)
+
+    with np.errstate(all="ignore"):
+        return {
+            "pearson_chi2": known(sums["pearson"]),
+            "df": known(df),
+            "df_rule": rule,
+            "dispersion": known(np.where(df > 0, sums["pearson"] / df, np.nan)),
+            "deviance": known(sums.get("deviance", np.nan)),
+            "rmse": known(np.sqrt(sums["response"] / n)),
+            "mean_resid": known(sums["sum"] / n),
+            "status": status,
+        }

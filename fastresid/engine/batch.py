@@ -1,0 +1,116 @@
+"""A batch of records bound to a model, as arrays that the kernels can take."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine.design import Levels
+from fastresid.engine.job import Job
+from fastresid.engine.labels import describe
+from fastresid.engine.partition import Partition
+from fastresid.kernels.families import Data
+
+OK = "ok"
+
+
+@dataclasses.dataclass
+class Grouping:
+    """One grouping factor, over the records in use."""
+
+    name: str
+    terms: list[str]
+    columns: pa.Table  # each record's labels
+    clusters: Partition
+    z: list[np.ndarray | None]  # each term's values; None for an intercept
+    root: np.ndarray  # of the covariance: (sets, terms, terms), with one set or one for each group
+    supplied: list[np.ndarray | None]  # each term's modes by record, where the user gave them
+
+    @functools.cached_property
+    def labels(self) -> pa.Table:
+        return self.columns.take(self.clusters.first)
+
+    def shift(self, modes: np.ndarray) -> np.ndarray:
+        """What modes of shape (terms, clusters) add to each record's predictor."""
+        parts = map(self.clusters.spread, modes)
+        return functools.reduce(np.add, (b if z is None else z * b for z, b in zip(self.z, parts, strict=True)))
+
+
+@dataclasses.dataclass
+class Batch:
+    """Records that lack a needed value, or whose group had failed by binding time, are in `table` but not in use."""
+
+    job: Job
+    table: pa.Table
+    start: int  # input position of the first row
+    all_groups: Partition  # of the table's rows
+    labels: pa.Table  # of each group
+    status: np.ndarray  # of each group: OK, or why it has no result
+    n_missing: np.ndarray  # of each group
+    counts: dict[str, np.ndarray]  # n_fixed and n_parameters of each group, where the model has them
+    levels: Levels
+    rows: np.ndarray | None  # the table's rows that are in use; None if all are
+    groups: Partition  # of the records in use
+    live: np.ndarray  # for each part of `groups`, its place among all groups
+    data: Data
+    eta: np.ndarray  # the fixed predictor
+    factors: list[Grouping]
+    doubts: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # supplied modes: how many, and the first
+
+    @property
+    def n(self) -> int:
+        return len(self.eta)
+
+    def in_use(self, values: Any) -> Any:
+        """The records in use, from an array over the table's rows."""
+        return values if self.rows is None else values.take(self.rows)
+
+    def locate(self, record: int) -> str:
+        return self.job.source.locate(self.start + int(record if self.rows is None else self.rows[record]))
+
+    def name(self, group: int) -> str:
+        return describe(self.labels, group)
+
+    def by_group(self, values: np.ndarray) -> np.ndarray:
+        """A value for each part of `groups`, as one for each group: zero where no record is in use."""
+        out = np.zeros((len(self.status), *values.shape[1:]), values.dtype)
+        out[self.live] = values
+        return out
+
+    def reasons(self, records: np.ndarray, words: Callable[[int], str]) -> dict[int, str]:
+        """For each group with a record in the mask, words about the first."""
+        return {int(self.live[part]): words(record) for part, record in self.groups.first_where(records).items()}
+
+    def fail(self, reasons: dict[int, str]) -> None:
+        for group, reason in reasons.items():
+            if self.status[group] == OK:
+                self.status[group] = reason
+
+    def cluster_roots(self, factor: Grouping, matrices: np.ndarray | None = None) -> np.ndarray:
+        """The factor's roots, or other `matrices` of their shape, as (terms, terms, clusters)."""
+        root = (factor.root if matrices is None else matrices).transpose(1, 2, 0)
+        if root.shape[-1] == 1:
+            return np.broadcast_to(root, (*root.shape[:2], factor.clusters.count))
+        return root[:, :, self.live[self.groups.at(factor.clusters.first)]]
+
+    def loadings(self, factor: Grouping) -> list[Any]:
+        """z' root for each record: what each of the factor's standard normal scores adds to the predictor."""
+
+        def entry(i: int, k: int) -> Any:
+            values = factor.root[:, i, k]
+            value = self.groups.spread(values[self.live]) if len(values) > 1 else values[0]
+            return value if factor.z[i] is None else value * factor.z[i]
+
+        q = len(factor.z)
+        return [functools.reduce(np.add, (entry(i, k) for i in range(q))) for k in range(q)]
+
+    @functools.cached_property
+    def sd(self) -> Any:
+        """Of each record's predictor over new clusters; one number if it is the same for all."""
+        loadings = [loading for factor in self.factors for loading in self.loadings(factor)]
+        if len(loadings) == 1:
+            return np.abs(loadings[0])
+        return np.sqrt(sum((loading * loading for loading in loadings), np.float64(0)))

@@ -1,0 +1,144 @@
+"""Binds a table of records to a model: checks its values, and sets aside the rows that cannot be used."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine.batch import OK, Batch, Grouping
+from fastresid.engine.cells import Cells
+from fastresid.engine.design import Design
+from fastresid.engine.job import Job
+from fastresid.engine.labels import clean_labels
+from fastresid.engine.parameters import Parameters
+from fastresid.engine.partition import Partition
+from fastresid.engine.runtime import per_record
+from fastresid.errors import FastresidError
+from fastresid.kernels import links
+from fastresid.kernels.families import Data
+from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, Rule
+from fastresid.model.terms import term_name
+
+_BINARY: Rule = ("0 or 1, unless the model names a column of trials", lambda y: (y == 0) | (y == 1))
+_CONTINUOUS: dict[links.Range, Rule] = {
+    links.REAL: FINITE,
+    links.POSITIVE: POSITIVE,
+    links.UNIT: ("strictly between 0 and 1", lambda y: (y > 0) & (y < 1)),
+}
+
+
+def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
+    model, family = job.model, job.family
+    rule = (
+        _BINARY if family.has_trials and not model.trials else COUNT if family.discrete else _CONTINUOUS[family.means]
+    )
+    y = cells.numbers(model.outcome, f"a {family} outcome", rule)
+    trials = weights = None
+    if model.trials:
+        trials = cells.numbers(model.trials, "a number of trials", COUNT)
+        cells.forbid(y > trials, model.outcome, f"successes cannot exceed the trials in {model.trials!r}")
+        if not trials.all():  # 0 of 0 is no proportion
+            cells.leave_out((trials == 0) & (y == 0))
+    if model.weights:
+        weights = cells.numbers(model.weights, "a weight", NOT_NEGATIVE)
+        if not weights.all():
+            cells.leave_out(weights == 0)
+    scale = parameters.per_record(model.scale, str(family.parameter), POSITIVE)
+    return Data(y, trials, scale, weights, parameters.per_record(model.zero_inflation, "zero_inflation", PROBABILITY))
+
+
+def _block_diagonal(roots: list[np.ndarray]) -> np.ndarray:
+    ends = np.cumsum([root.shape[1] for root in roots])
+    out = np.zeros((min(map(len, roots)) and max(map(len, roots)), ends[-1], ends[-1]))
+    for root, end in zip(roots, ends, strict=True):
+        out[:, end - root.shape[1] : end, end - root.shape[1] : end] = root
+    return out
+
+
+def _report(job: Job, cells: Cells, groups: Partition, status: np.ndarray, start: int) -> None:
+    """Refuse the first value that is not allowed, or fail each group that has one."""
+    faults, cells.faults = cells.faults, []
+    for rows, words in faults:
+        if cells.missing is not None:
+            rows = rows & ~cells.missing
+        if rows.any() and not job.lenient:
+            row = int(rows.argmax())
+            raise FastresidError(words(row, job.source.locate(start + row)))
+        for group, row in groups.first_where(rows).items():
+            if status[group] == OK:
+                status[group] = "invalid records: " + words(row, job.source.locate(start + row))
+
+
+def bind(job: Job, table: pa.Table, start: int) -> Batch:
+    with np.errstate(all="ignore"):  # values that are not finite are reported below
+        return _bind(job, Cells(table), start)
+
+
+def _bind(job: Job, cells: Cells, start: int) -> Batch:
+    model, table = job.model, cells.table
+    by = {name: clean_labels(name, table[name]) for name in job.by}
+    groups = Partition.of(list(by.values()), cells.n)
+    labels = pa.table({name: column.take(groups.first) for name, column in by.items()})
+    parameters, design = Parameters(job, cells, groups, labels), Design(model, cells)
+    status = parameters.status
+    for name in by:
+        status[labels[name].is_null().to_numpy()] = f"missing label: these records have no {name!r}"
+
+    data = _outcomes(job, cells, parameters)
+    betas = {term: parameters.per_group(value, "a coefficient", FINITE) for term, value in model.coefficients}
+    eta = design.fixed(groups, betas)
+    design.forbid_uncovered(groups)
+    sizes = {"n_fixed": model.n_fixed, "n_parameters": model.n_parameters}
+    counts = {key: parameters.per_group(value, key, COUNT) for key, value in sizes.items() if value is not None}
+    clusters = {name: cells.labels(name) for name in model.cluster_columns}
+    arrays: list[Any] = []
+    for blocks in model.factors:
+        z = [design.values(term) for block in blocks for term in block.parsed_terms]
+        columns = [name for block in blocks for name in block.modes or [""] * len(block.terms)]
+        arrays.append((z, [cells.numbers(name, "a mode", FINITE) if name else None for name in columns]))
+    roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]
+    if job.ordered and model.order:
+        cells.labels(model.order)
+    if betas and not np.isfinite(eta.sum()):
+        overflow = ~np.isfinite(eta) & groups.spread(status == OK)
+        cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
+    _report(job, cells, groups, status, start)
+
+    unused = cells.missing
+    if np.any(status != OK):
+        unused = groups.spread(status != OK) | (False if unused is None else unused)
+    rows, used, live = None, groups, np.arange(groups.count)
+    if unused is not None and unused.any():
+        rows = np.flatnonzero(~unused)
+        data, eta, arrays = per_record(lambda x: x[rows], (data, eta, arrays))
+        clusters = {name: column.take(rows) for name, column in clusters.items()}
+        codes = groups.codes[rows]
+        used = Partition.of([pa.array(codes)], len(rows))
+        live = codes[used.first]
+
+    factors = []
+    for blocks, root, (z, supplied) in zip(model.factors, roots, arrays, strict=True):
+        own = pa.table({name: clusters[name] for name in blocks[0].columns})
+        terms = [term_name(term) for block in blocks for term in block.parsed_terms]
+        factors.append(
+            Grouping(blocks[0].cluster, terms, own, Partition.of(own.columns, len(eta), used), z, root, supplied)
+        )
+    n_missing = np.zeros(groups.count) if cells.missing is None else groups.sum(cells.missing)
+    counts = {key: np.broadcast_to(values, groups.count) for key, values in counts.items()}
+    return Batch(
+        job,
+        table,
+        start,
+        groups,
+        labels,
+        status,
+        n_missing,
+        counts,
+        design.levels,
+        rows,
+        used,
+        live,
+        data,
+        eta,
+        factors,
+    )

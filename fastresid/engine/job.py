@@ -1,0 +1,109 @@
+"""A model matched to a source of records: which columns are read, and where each parameter comes from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from fastresid.engine.design import all_terms
+from fastresid.engine.estimates import Estimates
+from fastresid.engine.runtime import Runtime
+from fastresid.errors import FastresidError, names, suggest
+from fastresid.io.columns import Role
+from fastresid.io.sources import Source, open_source
+from fastresid.kernels.families import FAMILIES, Family
+from fastresid.kernels.links import LINKS, Link
+from fastresid.model.files import ModelLike, as_model
+from fastresid.model.glmm import GLMM
+
+
+def group_parameters(model: GLMM) -> list[str]:
+    """The named parameters that are constant within a group."""
+    values = [value for _, value in model.coefficients] + [model.n_fixed, model.n_parameters]
+    values += [value for block in model.random for value in (*block.sd, *(block.correlation or ()))]
+    return names(value for value in values if isinstance(value, str))
+
+
+def record_parameters(model: GLMM) -> list[str]:
+    """The named parameters that may differ between records."""
+    return names(value for value in (model.scale, model.zero_inflation) if isinstance(value, str))
+
+
+def read_estimates(
+    estimates: Any, model: GLMM, by: Sequence[str], encoding: str | None, also: Sequence[str] = ()
+) -> Estimates | None:
+    if estimates is None or isinstance(estimates, Estimates):
+        return estimates
+    source = open_source(estimates, "the estimates", encoding)
+    found = [name for name in names([*group_parameters(model), *record_parameters(model), *also]) if source.has(name)]
+    return Estimates(source, by, found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: Source
+    model: GLMM
+    by: list[str]
+    estimates: Estimates | None
+    runtime: Runtime
+    keep: Sequence[str] = ()
+    ordered: bool = False  # whether the model's `order` column is needed
+    lenient: bool = False  # whether a bad value fails its group alone, and does not refuse the input
+
+    @staticmethod
+    def open(
+        records: Any,
+        model: ModelLike,
+        by: str | Sequence[str] | None,
+        estimates: Any,
+        device: Any = None,
+        threads: int | None = None,
+        encoding: str | None = None,
+    ) -> "Job":
+        model, groups = as_model(model), names(by)
+        source = open_source(records, encoding=encoding)
+        return Job(source, model, groups, read_estimates(estimates, model, groups, encoding), Runtime(device, threads))
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.family]
+
+    @property
+    def link(self) -> Link:
+        return LINKS[self.model.link]
+
+    def estimated(self, name: str) -> bool:
+        return self.estimates is not None and name in self.estimates.numbers
+
+    def columns(self) -> dict[str, Role]:
+        """The columns of the records to read."""
+        model = self.model
+        parts = [part for term in all_terms(model) for part in term]
+        for part in parts:
+            self._refuse_r_spelling(part.column)
+        for name in record_parameters(model):
+            if self.estimated(name) and self.source.has(name) and name not in self.by:
+                raise FastresidError(f"{name!r} is a column of both the records and the estimates. Rename or drop one.")
+        parameters = [name for name in group_parameters(model) + record_parameters(model) if not self.estimated(name)]
+        for name in parameters:
+            if self.estimates and not self.source.has(name):
+                known = self.estimates.names + self.source.names
+                raise FastresidError(f"No column {name!r} in the estimates or the records. {suggest(name, known)}")
+        if model.order and not self.source.has(model.order):
+            parameters.append(model.order)  # reading it names the fault, even where the order is not needed
+        numbers = [model.outcome, model.trials, model.weights, model.offset, *parameters]
+        numbers += [model.fixed] if isinstance(model.fixed, str) else []
+        numbers += [name for block in model.random for name in block.modes or ()]
+        numbers += [part.column for part in parts if part.level is None]
+        labels = [*self.by, *model.cluster_columns, *(part.column for part in parts if part.level is not None)]
+        wanted = {name: Role.NUMBER for name in numbers if name}
+        wanted |= {name: Role.VALUE for name in [*self.keep, self.ordered and model.order] if name}
+        return wanted | dict.fromkeys(labels, Role.LABEL)
+
+    def _refuse_r_spelling(self, name: str) -> None:
+        stems = [c for c in self.source.names if c and name.startswith(c) and name[len(c) :].strip()]
+        if stems and not self.source.has(name):
+            stem = max(stems, key=len)
+            raise FastresidError(
+                f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
+                f"If it is a level of a factor, as R prints them, write '{stem}[{name[len(stem) :]}]'."
+            )

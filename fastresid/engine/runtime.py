@@ -1,0 +1,106 @@
+"""Runs kernels on a device, block by block, from a few threads."""
+
+import collections
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine.cache import compiled
+from fastresid.engine.resources import thread_count
+from fastresid.errors import FastresidError, choose
+
+T, R = TypeVar("T"), TypeVar("R")
+# Records in a block. One shape serves every input size, so each kernel is compiled once.
+CPU_BLOCK, GPU_BLOCK = 1 << 15, 1 << 20
+_worker = threading.local()
+
+
+def empty(n: int, dtype: Any = np.float64) -> np.ndarray:
+    """An array from Arrow's pool, which is aligned for XLA and spares most of a fresh array's page faults."""
+    return np.frombuffer(pa.allocate_buffer(n * np.dtype(dtype).itemsize), dtype)
+
+
+def padded(values: np.ndarray, size: int, fill: Any = None) -> np.ndarray:
+    """`values` cut or extended to `size` along the last axis, by default with copies of the first."""
+    if values.shape[-1] >= size:
+        return values[..., :size]
+    out = np.empty((*values.shape[:-1], size), values.dtype)
+    out[..., : values.shape[-1]] = values
+    out[..., values.shape[-1] :] = values[..., :1] if fill is None else fill
+    return out
+
+
+def per_record(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
+    """`function` applied to each array of `tree`, leaving single numbers as they are."""
+    return jax.tree.map(lambda x: function(x) if x.ndim else x, tree)
+
+
+class Runtime:
+    def __init__(self, device: Any = None, threads: int | None = None) -> None:
+        self.threads = thread_count(threads)
+        # Read when the back end starts. Unless told, JAX reserves three quarters of a shared GPU.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if device is None or isinstance(device, str):
+            name = choose("device", device or "auto", ("auto", "cpu", "gpu"))
+            try:
+                device = jax.local_devices(backend=None if name == "auto" else name)[0]
+            except RuntimeError:
+                raise FastresidError(
+                    f"JAX sees no {name.upper()} device. For a GPU install the cuda12 or cuda13 extra; else choose cpu."
+                ) from None
+        self.device = device
+        self.block = CPU_BLOCK if device.platform == "cpu" else GPU_BLOCK
+
+    def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
+        """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""
+        with jax.enable_x64(True), jax.default_device(self.device), jax.transfer_guard("allow"):
+            return jax.tree.map(np.asarray, compiled(kernel, static, args, self.device)(*args))
+
+    def stream(
+        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None
+    ) -> Iterator[R]:
+        """`work` on each item, in order, with few in flight. An item that is `alone` gets all threads to itself."""
+        if self.threads == 1 or getattr(_worker, "busy", False):
+            yield from map(work, items)
+            return
+        pool = ThreadPoolExecutor(self.threads, "fastresid", lambda: setattr(_worker, "busy", True))
+        pending: collections.deque[Future[R]] = collections.deque()
+        try:
+            for item in items:
+                solo = alone is not None and alone(item)
+                while len(pending) > (0 if solo else self.threads):
+                    yield pending.popleft().result()
+                if solo:
+                    yield work(item)
+                else:
+                    pending.append(pool.submit(work, item))
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        items = list(items)
+        return [work(items[0])] if len(items) == 1 else list(self.stream(work, items))
+
+    def over_records(self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any) -> Any:
+        """An elementwise kernel over n records, at least one."""
+        lock = threading.Lock()
+        outputs: list[np.ndarray] = []
+
+        def run(start: int) -> Any:
+            block = per_record(lambda x: padded(x[start:], self.block), args)
+            leaves, tree = jax.tree.flatten(self.call(kernel, static, *block))
+            with lock:
+                outputs[:] = outputs or [empty(n, leaf.dtype) for leaf in leaves]
+            for output, leaf in zip(outputs, leaves, strict=True):
+                output[start : start + self.block] = leaf[: n - start]
+            return tree
+
+        return jax.tree.unflatten(self.map(run, range(0, n, self.block))[0], outputs)

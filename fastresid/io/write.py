@@ -1,0 +1,92 @@
+"""Writes results, so that a file is either whole or left as it was."""
+
+import contextlib
+import itertools
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+from fastresid.errors import FastresidError
+from fastresid.io.columns import decoded, is_text
+from fastresid.io.files import ARROW, PARQUET
+
+_TEXT = {".csv": ",", ".tsv": "\t"}
+
+
+def check_output(path: Path, inputs: Iterable[Path] = (), *, table: bool = True) -> None:
+    """Refuse, before any work, an output that cannot be written or would replace an input."""
+    if table and path.suffix.lower() not in (*PARQUET, *ARROW, *_TEXT):
+        raise FastresidError(f"Cannot tell the format of {path}. End its name in .parquet, .arrow, .csv or .tsv.")
+    if not path.parent.is_dir():
+        raise FastresidError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if path.exists() and not path.is_file():
+        raise FastresidError(f"Cannot write {path}: it is not a regular file. Choose another name.")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise FastresidError(f"{path} is also an input, and would be overwritten. Choose another name.")
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which becomes `path` only if all goes well."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.tmp")
+    try:
+        # A file that is replaced keeps its permissions, and is never more open than that meanwhile.
+        mode = path.stat().st_mode & 0o777 if path.exists() else None
+        temporary.touch(0o666 if mode is None else 0o600, exist_ok=False)
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        if mode is not None:
+            temporary.chmod(mode)
+        temporary.replace(path)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise FastresidError(f"Cannot write {path}: {cause}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def _inert(text: Any) -> Any:
+    """Text that a spreadsheet would run as a formula, behind an apostrophe."""
+    formula = r"^([=@\t\r]|[+-].*[^0-9.eE+-]|[+-].*[0-9][+-])"
+    if not pc.any(pc.match_substring_regex(pc.unique(text), formula)).as_py():
+        return text
+    return pc.replace_substring_regex(text, formula, r"'\1", max_replacements=1)
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    if nested := [field.name for field in table.schema if pa.types.is_nested(field.type)]:
+        raise FastresidError(f"Column {nested[0]!r} holds lists or records, which a text file cannot. Write Parquet.")
+    columns = [_inert(c) if is_text(c.type) else c for c in map(decoded, table.columns)]
+    return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
+
+
+def _writer(file: Any, suffix: str, schema: pa.Schema) -> Any:
+    if suffix in PARQUET:
+        # On floats, dictionaries, compression and statistics double the time and save next to nothing.
+        others = [field.name for field in schema if not pa.types.is_floating(field.type)]
+        compression = {name: "snappy" if name in others else "none" for name in schema.names}
+        text = [field.name for field in schema if is_text(field.type)]
+        return pq.ParquetWriter(file, schema, use_dictionary=text, compression=compression, write_statistics=others)
+    if suffix in ARROW:
+        return (pa.ipc.new_stream if suffix == ".arrows" else pa.ipc.new_file)(file, schema)
+    return csv.CSVWriter(file, schema, write_options=csv.WriteOptions(delimiter=_TEXT[suffix], batch_size=1 << 14))
+
+
+def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
+    """Write the pieces of a table as Parquet, Arrow, CSV or TSV, by the extension."""
+    suffix = path.suffix.lower()
+    pieces = map(_for_spreadsheets, tables) if suffix in _TEXT else iter(tables)
+    first = next(pieces)
+    with atomic(path) as temporary, pa.OSFile(str(temporary), "wb") as file, _writer(file, suffix, first.schema) as out:
+        for table in itertools.chain([first], pieces):
+            out.write_table(table)

@@ -1,0 +1,1 @@
+"""Pure JAX functions of arrays: no Arrow, files or state."""

@@ -1,0 +1,219 @@
+"""Links: the mean at a linear predictor, and its moments when the predictor is normal."""
+
+import functools
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fastresid.kernels import quadrature
+from fastresid.kernels.special import LOG_ROOT_2PI, log, log1p, normal_tails, ordered
+
+Range = tuple[float, float]
+REAL, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
+
+
+class Mean(NamedTuple):
+    """A mean and one minus it, each with its logarithm. The compiler drops the parts that go unused."""
+
+    mu: Array
+    comp: Array
+    log_mu: Array
+    log_comp: Array
+
+    @staticmethod
+    def of(mu: Array) -> "Mean":
+        return Mean(mu, 1 - mu, log(mu), log1p(-mu))
+
+
+class Link:
+    name: ClassVar[str]
+    uses_exp: ClassVar[bool] = False  # the mean is rational in exp(eta), which loops can then compute once
+    domains: ClassVar[dict[Range, Range]] = {}  # for a range of means, the predictors that give it, if not all do
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def predictor(self, mu: Array) -> Array:
+        """The link function itself."""
+        raise NotImplementedError
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        raise NotImplementedError
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        """Derivatives of mu, log_mu and log_comp in eta."""
+        raise NotImplementedError
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        """E[mu], 1 - E[mu] and Var(mu) for a normal predictor. The last is needed only if `spread`."""
+        raise NotImplementedError
+
+    def mean(self, eta: Array, exp_eta: Array | None = None) -> Mean:
+        """The mean, with derivatives that survive both tails."""
+        return _mean(self, eta, exp_eta)
+
+    def margin(self, eta: Array, means: Range) -> Array | None:
+        """How far eta lies inside the predictors that give a mean in that range; None if all do."""
+        if means not in self.domains:
+            return None
+        low, high = self.domains[means]
+        return jnp.minimum(eta - low, high - eta)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(link: Link, eta: Array, exp_eta: Array | None) -> Mean:
+    return link.inverse(eta, exp_eta)
+
+
+@_mean.defjvp
+def _mean_jvp(link: Link, primals: Any, tangents: Any) -> tuple[Mean, Mean]:
+    m = _mean(link, *primals)
+    mu, log_mu, log_comp = (slope * tangents[0] for slope in link.slopes(primals[0], m))
+    return m, Mean(mu, -mu, log_mu, log_comp)
+
+
+class Identity(Link):
+    name = "identity"
+    domains: ClassVar = {POSITIVE: POSITIVE, UNIT: UNIT}
+
+    def predictor(self, mu: Array) -> Array:
+        return mu
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        return Mean.of(eta)
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return 1.0, 1 / m.mu, -1 / m.comp
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        return eta, 1 - eta, sd * sd * jnp.ones_like(eta)
+
+
+class Log(Link):
+    name = "log"
+    uses_exp = True
+    domains: ClassVar = {UNIT: (-math.inf, 0.0)}
+
+    def predictor(self, mu: Array) -> Array:
+        return log(mu)
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        comp = -jnp.expm1(eta)
+        return Mean(jnp.exp(eta) if exp_eta is None else exp_eta, comp, eta, log(comp))
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return m.mu, 1.0, -m.mu / m.comp
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        m = self.mean(eta + sd * sd / 2)
+        return m.mu, m.comp, m.mu * m.mu * jnp.expm1(sd * sd)
+
+
+class Logit(Link):
+    name = "logit"
+    uses_exp = True
+
+    def predictor(self, mu: Array) -> Array:
+        return log(mu / (1 - mu))
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        if exp_eta is None:
+            odds = jnp.exp(-jnp.abs(eta))
+            large = 1 / (1 + odds)
+            mu, comp = ordered(eta < 0, odds * large, large)
+        else:
+            comp = 1 / (1 + exp_eta)
+            mu, odds = exp_eta * comp, jnp.where(eta < 0, exp_eta, 1 / exp_eta)
+        shared = log1p(odds)
+        return Mean(mu, comp, jnp.minimum(eta, 0.0) - shared, jnp.minimum(-eta, 0.0) - shared)
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return m.mu * m.comp, m.comp, -m.mu
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        return quadrature.logit_moments(eta, sd, spread)
+
+
+class Probit(Link):
+    name = "probit"
+
+    def predictor(self, mu: Array) -> Array:
+        return jax.scipy.special.ndtri(mu)
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        return Mean(*normal_tails(eta))
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        log_density = -0.5 * eta * eta - LOG_ROOT_2PI
+        return jnp.exp(log_density), jnp.exp(log_density - m.log_mu), -jnp.exp(log_density - m.log_comp)
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        return quadrature.probit_moments(eta, sd, spread)
+
+
+class Cloglog(Link):
+    name = "cloglog"
+
+    def predictor(self, mu: Array) -> Array:
+        return log(-log1p(-mu))
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        hazard = jnp.exp(jnp.minimum(eta, 700.0))
+        mu, comp = -jnp.expm1(-hazard), jnp.exp(-hazard)
+        return Mean(mu, comp, jnp.where(eta < -40, eta, jnp.where(eta < 0, log(mu), log1p(-comp))), -hazard)
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return -m.log_comp * m.comp, jnp.exp(eta + m.log_comp - m.log_mu), m.log_comp
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        return quadrature.cloglog_moments(eta, sd, spread)
+
+
+class Inverse(Link):
+    name = "inverse"
+    domains: ClassVar = {POSITIVE: POSITIVE, UNIT: (1.0, math.inf)}
+
+    def predictor(self, mu: Array) -> Array:
+        return 1 / mu
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        return Mean.of(1 / eta)
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return -m.mu * m.mu, -m.mu, m.mu * m.mu / m.comp
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        # Fourteen Gauss-Hermite nodes stay within 6.1 sd, short of the pole wherever the target is allowed.
+        nodes, weights = np.polynomial.hermite_e.hermegauss(14)
+        changes = [-sd * z / (eta + sd * z) for z in nodes]
+        first, second = (sum(w * c**k for w, c in zip(weights / weights.sum(), changes, strict=True)) for k in (1, 2))
+        mu = (1 + first) / eta
+        return mu, 1 - mu, (second - first * first) / (eta * eta)
+
+    def margin(self, eta: Array, means: Range) -> Array | None:
+        return jnp.abs(eta) if means == REAL else super().margin(eta, means)
+
+
+class Sqrt(Link):
+    name = "sqrt"
+    domains: ClassVar = {UNIT: (-1.0, 1.0)}
+
+    def predictor(self, mu: Array) -> Array:
+        return jnp.sqrt(mu)
+
+    def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        return Mean.of(eta * eta)
+
+    def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
+        return 2 * eta, 2 / eta, -2 * eta / m.comp
+
+    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+        mu = eta * eta + sd * sd
+        return mu, 1 - mu, 2 * sd * sd * (mu + eta * eta)
+
+
+LINKS: dict[str, Link] = {link.name: link() for link in Link.__subclasses__()}

@@ -1,0 +1,132 @@
+"""Special functions in float64 that vectorise on a CPU and keep their digits in both tails."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """Lowest power first. Even and odd powers run as two chains, which halves the latency."""
+    square = x * x
+    even, odd = (functools.reduce(lambda total, c: total * square + c, coefficients[k::2][::-1]) for k in (0, 1))
+    return even + x * odd
+
+
+def _log_ratio(s: Array) -> Array:
+    """log((1 + s) / (1 - s)) for |s| up to 0.172."""
+    return s * polynomial(s * s, [2 / k for k in range(1, 22, 2)])
+
+
+@jax.custom_jvp
+def log(x: Any) -> Array:
+    """As jnp.log, which JAX 0.10 takes one value at a time, at a fifth of this speed."""
+    x = jnp.asarray(x, jnp.float64)
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    above = bits - 0x3FE6A09E667F3BCD  # the bits of sqrt(1/2), so that the mantissa straddles 1
+    mantissa = lax.bitcast_convert_type(bits - (above & (-1 << 52)), jnp.float64)
+    # AVX2 cannot convert int64 to float64, so the exponent is written into the mantissa of 2^52.
+    biased = lax.shift_right_logical(above + (1024 << 52), jnp.int64(52)) | 0x4330000000000000
+    exponent = lax.bitcast_convert_type(biased, jnp.float64) - (2.0**52 + 1024)
+    value = exponent * math.log(2) + _log_ratio((mantissa - 1) / (mantissa + 1))
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+
+
+@jax.custom_jvp
+def log1p(x: Any) -> Array:
+    return jnp.where(jnp.abs(x) < 0.25, _log_ratio(x / (2 + x)), log(1 + x))
+
+
+log.defjvps(lambda dx, _, x: dx / x)
+log1p.defjvps(lambda dx, _, x: dx / (1 + x))
+
+
+def log_add(a: Any, b: Any) -> Array:
+    """log(exp(a) + exp(b))."""
+    high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    return high + log1p(jnp.exp(jnp.where(low == -jnp.inf, -jnp.inf, low - high)))
+
+
+@jax.custom_jvp
+def divergence(x: Any, mean: Array, log_mean: Array) -> Array:
+    """x log(x / mean) + mean - x, by a series where the terms cancel (Loader 2000)."""
+    v = (x - mean) / jnp.where(x > 0, x + mean, 1.0)
+    near = v * (x - mean + x * v * v * polynomial(v * v, [2 / k for k in range(3, 18, 2)]))
+    return jnp.where(x > 0, jnp.where(jnp.abs(v) < 0.1, near, x * (log(x) - log_mean) + mean - x), mean)
+
+
+@functools.partial(divergence.defjvp, symbolic_zeros=True)
+def _divergence_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, _, log_mean = primals
+    slopes = (jnp.where(x > 0, log(x) - log_mean, 0.0), 1.0, -x)
+    value = divergence(*primals)
+    change = sum(slope * t for slope, t in zip(slopes, tangents, strict=True) if not isinstance(t, SymbolicZero))
+    return value, jnp.broadcast_to(change, value.shape)
+
+
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+
+
+def _shifted(x: Array) -> tuple[Array, Array, Array]:
+    """An argument of at least 8, the product of the factors skipped to reach it, and where any were."""
+    small = x < 8
+    pair = jnp.where(small, x * (x + 7), 1.0)  # (x + k)(x + 7 - k) differs from this by a constant
+    return jnp.where(small, x + 8, x), jnp.where(small, pair * (pair + 6) * (pair + 10) * (pair + 12), 1.0), small
+
+
+@jax.custom_jvp
+def stirling(x: Any) -> Array:
+    """log gamma(x) less Stirling's formula (x - 1/2) log x - x + log sqrt(2 pi)."""
+    z, skipped, small = _shifted(x)
+    shift = (z - 0.5) * log(z) - (x - 0.5) * log(x) - 8 - log(skipped)
+    return polynomial(1 / (z * z), _STIRLING) / z + jnp.where(small, shift, 0.0)
+
+
+def _stirling_slope(x: Array) -> Array:
+    z, skipped, small = _shifted(x)
+    pair, r = x * (x + 7), 1 / z
+    poles = (2 * x + 7) * polynomial(pair, (720.0, 504.0, 84.0, 4.0)) / skipped
+    series = r * r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(_STIRLING)])
+    return series + jnp.where(small, log(z / x) + 0.5 * (1 / x - r) - poles, 0.0)
+
+
+stirling.defjvps(lambda dx, _, x: dx * _stirling_slope(x))
+
+
+@functools.cache
+def _mills_coefficients() -> list[float]:
+    def scaled(t: float) -> float:
+        x = 4 * (1 + t) / (1 - t)
+        if x < 2:
+            return (x + 4) * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) * math.sqrt(math.pi / 2)
+        return (x + 4) / functools.reduce(lambda tail, k: x + k / tail, range(200, 0, -1), x)
+
+    chebyshev = np.polynomial.chebyshev
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled), 21)).tolist()
+
+
+def mills(x: Array) -> Array:
+    """The normal upper tail over the normal density, for x of at least 0."""
+    r = 1 / (x + 4)
+    return r * polynomial(1 - 8 * r, _mills_coefficients())
+
+
+def normal_tails(x: Array) -> tuple[Array, Array, Array, Array]:
+    """The standard normal's lower and upper tail at x, then their logarithms."""
+    left = x < 0
+    ratio, log_density = mills(jnp.where(left, -x, x)), -0.5 * x * x - LOG_ROOT_2PI
+    small = jnp.exp(log_density) * ratio
+    return (*ordered(left, small, 1 - small), *ordered(left, log_density + log(ratio), log1p(-small)))
+
+
+def ordered(keep: Array, a: Any, b: Any) -> tuple[Array, Array]:
+    """(a, b) where `keep` holds and (b, a) elsewhere."""
+    return jnp.where(keep, a, b), jnp.where(keep, b, a)

@@ -1,0 +1,40 @@
+"""Terms of a linear predictor: `1`, `column`, `column[level]`, and their products joined by `:`."""
+
+import re
+from typing import NamedTuple
+
+from fastresid.errors import FastresidError
+
+_INTERCEPTS = ("1", "(Intercept)")
+_MAX_LENGTH = 2000
+# A level runs to the first bracket that ends its part, so it may hold colons and brackets, as R's cut() labels do.
+_PART = re.compile(r"([^:\[\]]+)(?:\[(.*?)\]\s*)?(?::(?=.)|\Z)", re.DOTALL)
+
+
+class Part(NamedTuple):
+    column: str
+    level: str | None = None
+
+
+Term = tuple[Part, ...]  # empty for the intercept
+
+
+def parse_term(text: object) -> Term:
+    text = "1" if text == 1 else text
+    refusal = FastresidError(
+        f"Cannot read the term {str(text)[:80]!r}. Write 1, a column, column[level], or a product of those joined by ':'."
+    )
+    if not isinstance(text, str) or not 0 < len(text.strip()) <= _MAX_LENGTH:
+        raise refusal
+    parts, position = [], 0
+    while position < len(text):
+        match = _PART.match(text, position)
+        if not match or not match[1].strip():
+            raise refusal
+        parts.append(Part(match[1].strip(), match[2]))
+        position = match.end()
+    return tuple(part for part in parts if part.level is not None or part.column not in _INTERCEPTS)
+
+
+def term_name(term: Term) -> str:
+    return ":".join(column if level is None else f"{column}[{level}]" for column, level in term) or "intercept"
