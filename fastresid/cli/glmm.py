@@ -108,3 +108,6 @@ def summarize(
     if per_cluster:  # a cluster with no usable record is no failure of its group
         table = table.filter([status != NO_RECORDS for status in table["status"].to_pylist()])
     warn_of_status(table, o.listed(by))
+
+
+COMMANDS = (residuals, summarize)

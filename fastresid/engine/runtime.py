@@ -17,7 +17,7 @@ from fastresid.errors import FastresidError, choose
 
 T, R = TypeVar("T"), TypeVar("R")
 # Records in a block. One shape serves every input size, so each kernel is compiled once.
-CPU_BLOCK, GPU_BLOCK = 1 << 15, 1 << 20
+CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
 _worker = threading.local()
 
 

@@ -27,7 +27,7 @@ from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.columns import Reread
 
 T, R = TypeVar("T"), TypeVar("R")
-BLOCKS_PER_BATCH = 16
+BLOCKS_PER_BATCH = 4
 MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
 
@@ -91,7 +91,7 @@ def _refuse_if_too_large(job: Job, rows: int, size: int, cut: Cut) -> None:
 
 
 def _pieces(job: Job, cut: Cut) -> Iterator[_Piece]:
-    size = BLOCKS_PER_BATCH * job.runtime.block // (4 if job.runtime.device.platform != "cpu" else 1)
+    size = BLOCKS_PER_BATCH * job.runtime.block
     clusters = [list(blocks[0].columns) for blocks in job.model.factors]
     held, start, searched, continues = None, 0, 0, False
     for table in _ahead(job.source.tables(job.columns())):
