@@ -1,0 +1,73 @@
+"""The look that all figures share. It leaves Matplotlib's global state alone, and needs no display."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from fastresid.errors import FastresidError
+
+P = ParamSpec("P")
+Limits = tuple[float, float]
+MAX_PANELS = 96
+# Okabe and Ito's palette, whose colours stay distinct under the common kinds of colour blindness.
+BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
+COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE)
+INK, GREY = "#222222", "#777777"
+_SETTINGS = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "figure.titlesize": 10.5,
+    "figure.labelsize": 8.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+    "text.parse_math": False,
+}
+
+
+def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """Draws in the shared style, and keeps users' text from being read as mathematics or control codes."""
+
+    @functools.wraps(draw)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Figure:
+        with matplotlib.style.context(["default", _SETTINGS]):
+            figure = draw(*args, **kwargs)
+            for text in figure.findobj(Text):
+                text.set_text("".join(c if c.isprintable() or c == "\n" else " " for c in text.get_text()))
+        return figure
+
+    return wrapped
+
+
+def short(label: object, most: int = 36) -> str:
+    """A label that leaves room for the plot. Both ends are kept, since names often differ only at one."""
+    text = str(label)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def grid(rows: int, columns: int, title: str, size: Limits = (3.5, 2.7), **sharing: Any) -> tuple[Figure, np.ndarray]:
+    """A figure and its rows of axes, each of `size` inches. They share both scales unless told otherwise."""
+    if rows * columns > MAX_PANELS:
+        raise FastresidError(f"This figure would have {rows * columns:,} panels, over {MAX_PANELS}. Draw fewer.")
+    figure = Figure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
+    figure.suptitle(title, fontweight="bold", wrap=True)
+    return figure, figure.subplots(rows, columns, squeeze=False, **{"sharex": True, "sharey": True} | sharing)
+
+
+def limits(arrays: Iterable[np.ndarray], *, symmetric: bool = False) -> Limits:
+    """A range that holds every value of every array, with a margin. NaN is passed over."""
+    ends = np.array([(np.fmin.reduce(a), np.fmax.reduce(a)) for a in arrays if len(a)], float).ravel()
+    ends = ends[np.isfinite(ends)]
+    low, high = (float(ends.min()), float(ends.max())) if len(ends) else (0.0, 0.0)
+    if symmetric:
+        low, high = min(low, -high), max(high, -low)
+    margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else 0.05 * abs(high) or 1.0
+    return low - margin, high + margin
