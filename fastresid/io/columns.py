@@ -1,6 +1,7 @@
 """What a column is wanted for, how it is found by name, and which Arrow type holds it."""
 
 import enum
+import unicodedata
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -21,9 +22,17 @@ class Reread(Exception):
     """Rows already handed out have too narrow a type. The source remembers, and reading again gets it right."""
 
 
+class UnreadableFile(FastresidError):
+    """A file that is damaged or not a table."""
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
 def find_column(name: str, present: Sequence[str], where: object) -> str | None:
     """The column called `name`, or else the one that differs from it only in letter case or padding."""
-    found = [c for c in present if c == name] or [c for c in present if c.strip().casefold() == name.strip().casefold()]
+    found = [c for c in present if c == name] or [c for c in present if _folded(c) == _folded(name)]
     if len(found) > 1:
         raise FastresidError(f"{where} has {len(found)} columns that could be {name!r} ({listing(found)}). Rename one.")
     return found[0] if found else None

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Role
+from fastresid.io.columns import Role, UnreadableFile
 from fastresid.io.text import TextFile
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc", ".arrows")
 _TABLE_NAME = re.compile(r"\.(parquet|pq|arrows?|feather|ipc|(csv|tsv)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
+_FOREIGN = (".xlsx", ".xlsm", ".xls", ".ods", ".rds", ".rda", ".rdata", ".sas7bdat", ".xpt", ".sav", ".zip", ".xz")
 _ROWS = 1 << 18
 
 
@@ -104,4 +105,6 @@ def open_file(path: Path, encoding: str | None) -> Reader:
         return ParquetFile(path)
     if magic == b"ARROW1" or path.suffix.lower() in ARROW:
         return ArrowFile(path, stream=magic != b"ARROW1")
+    if path.suffix.lower() in _FOREIGN:
+        raise UnreadableFile(f"Cannot read {path}: {path.suffix} files are not supported. Save it as CSV or Parquet.")
     return TextFile(path, encoding)

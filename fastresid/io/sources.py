@@ -9,13 +9,19 @@ from typing import Any
 import pyarrow as pa
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Reread, Role, common_type, decoded, find_column, is_text, plain, require_column
+from fastresid.io.columns import (
+    Reread,
+    Role,
+    UnreadableFile,
+    common_type,
+    decoded,
+    find_column,
+    is_text,
+    plain,
+    require_column,
+)
 from fastresid.io.files import ParquetFile, Reader, list_files, open_file, partitions
-from fastresid.io.text import typed
-
-
-class UnreadableFile(FastresidError):
-    """A file that is damaged or not a table."""
+from fastresid.io.spelling import typed
 
 
 class Source:
@@ -102,14 +108,21 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class FileSource(Source):
-    def __init__(self, paths: list[Path], encoding: str | None = None) -> None:
-        self.paths, self._encoding = paths, encoding
+    """With `gaps`, a column that only some files have is null in the others."""
+
+    def __init__(self, paths: list[Path], encoding: str | None = None, gaps: bool = False) -> None:
+        self.paths, self._encoding, self._gaps = paths, encoding, gaps
         self.description = str(paths[0])
         self._readers: dict[Path, Reader] = {}
         self._types: dict[str, pa.DataType] = {}
         self._starts: dict[Path, int] = {}
-        own = self._reader(paths[0]).names
-        self.names = own + [key for key in partitions(paths[0]) if key not in own]
+        self.names = self._names(paths[0])
+        for path in paths[1:] if gaps else ():
+            self.names += [name for name in self._names(path) if not self.has(name)]
+
+    def _names(self, path: Path) -> list[str]:
+        own = self._reader(path).names
+        return own + [key for key in partitions(path) if key not in own]
 
     def _reader(self, path: Path) -> Reader:
         if path not in self._readers:
@@ -118,8 +131,10 @@ class FileSource(Source):
         return self._readers[path]
 
     def _file_tables(self, path: Path, wanted: Mapping[str, Role]) -> Iterator[dict[str, pa.ChunkedArray]]:
-        reader, folders = self._reader(path), partitions(path)
-        present = reader.names + [key for key in folders if key not in reader.names]
+        reader, folders, present = self._reader(path), partitions(path), self._names(path)
+        if self._gaps:
+            absent = [name for name in wanted if self.has(name) and find_column(name, present, path) is None]
+            folders, present = folders | dict.fromkeys(absent), present + absent
         actual = {name: require_column(name, present, path) for name in wanted}
         roles = {actual[name]: wanted[name] for name in sorted(wanted, key=wanted.__getitem__)}
         inside = {c: role for c, role in roles.items() if c in reader.names} or {reader.names[0]: Role.LABEL}
@@ -165,11 +180,11 @@ def is_path(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def open_source(data: Any, description: str = "the records", encoding: str | None = None) -> Source:
+def open_source(data: Any, description: str = "the records", encoding: str | None = None, gaps: bool = False) -> Source:
     """A file, folder or glob (or a list of them), a dict of arrays, or anything with the Arrow stream interface."""
     if isinstance(data, Source):
         return data
     places = [data] if is_path(data) else data
     if isinstance(places, list | tuple) and places and all(map(is_path, places)):
-        return FileSource(list_files(places), encoding)
+        return FileSource(list_files(places), encoding, gaps)
     return MemorySource(data, description)

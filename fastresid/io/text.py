@@ -1,65 +1,216 @@
-"""Delimited text files, on Arrow's parser."""
+"""Delimited text files: cut into pieces between rows, and parsed by Arrow, one piece to a thread."""
 
-from collections.abc import Iterator, Mapping
+import collections
+import contextlib
+import csv as python_csv
+import functools
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from fastresid.io.columns import Reread, Role
+from fastresid.errors import FastresidError
+from fastresid.io.columns import Role, UnreadableFile
+from fastresid.io.dialect import BLANKS, LINES, UnclearHeader, sniff, squeezed
+from fastresid.io.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
 
-_MISSING = ["", "NA", "NaN", "nan"]
+PIECE = 1 << 21  # bytes
+MAX_ROW = 1 << 24
+_MAX_THREADS = 32
+_BOM = b"\xef\xbb\xbf"
+_RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
 
 
-def typed(text: pa.ChunkedArray, role: Role) -> pa.ChunkedArray:
-    """A column of text as integers, floats or booleans, where its role allows."""
-    if text.null_count == len(text):
-        return pa.chunked_array([pa.nulls(len(text))])
-    for kind in (pa.int64(), pa.float64()):
-        try:
-            numbers = text.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-        if role == Role.NUMBER or pc.all(pc.equal(numbers.cast(pa.string()), text)).as_py():
-            return numbers
-        if role == Role.VALUE and not pc.all(pc.utf8_is_digit(text)).as_py():
-            return numbers
-        return text
-    if role != Role.LABEL and pc.all(pc.is_in(pc.utf8_lower(text.drop_null()), pa.array(["true", "false"]))).as_py():
-        return text.cast(pa.bool_())
-    return text
+class _Damage(Exception):
+    """Holds what is wrong with a piece, with {} for the row's place, and that row within the piece."""
+
+
+def _whole_rows(data: bytes, delimiter: str) -> int:
+    """The length of the complete rows that the data start with."""
+    end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
+    if b'"' not in data or np.count_nonzero(np.frombuffer(data, np.uint8, end) == 34) % 2 == 0:
+        return end
+    # Either a quoted cell holds that line break, or a quote within a cell is only a character, as in 5" or \".
+    inside = rb"[^\r\n%s]" % (rb" \t" if delimiter == BLANKS else delimiter.encode())
+    quoted = rb'"(?:\\"|[^"]|"")*+"' if delimiter == BLANKS else rb'"(?:[^"]++|"")*+"'
+    rows = re.match(rb'(?:(?:[^"\r\n]++|(?<=%s)"|%s)*+[\r\n])*+' % (inside, quoted), data)
+    return rows.end() if rows else 0
+
+
+def _in_threads(work: Callable[[bytes], pa.Table], pieces: Iterator[bytes]) -> Iterator[pa.Table]:
+    threads = min(pa.cpu_count(), _MAX_THREADS)
+    waiting: collections.deque[Future[pa.Table]] = collections.deque()
+    with ThreadPoolExecutor(threads, "fastresid-parse") as pool:
+        for piece in pieces:
+            waiting.append(pool.submit(work, piece))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 class TextFile:
     """A delimited text file. `names` lists its columns."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path = path
-        self._options = csv.ReadOptions(encoding=encoding or "utf8", block_size=1 << 22)
-        self._all_numbers = True
-        with csv.open_csv(path, self._options) as reader:
-            self.names: list[str] = reader.schema.names
+        self.path, self._encoding = path, encoding or "utf-8"
+        try:
+            "a".encode(self._encoding)
+        except (LookupError, ValueError):
+            raise FastresidError(f"Unknown encoding {encoding!r}. Try cp1252, latin-1 or utf-16.") from None
+        with self._open() as stream:
+            head = stream.read(1 << 20)
+            marked = head.startswith(_BOM)
+            lines = head.removeprefix(_BOM).splitlines(keepends=True)
+            lines = lines[: min(LINES, len(lines) - bool(stream.read(1)))]  # the last may be cut short
+            if b"\0" in b"".join(lines):
+                raise self._unreadable(
+                    "it is not plain text. Save it as CSV or Parquet, or for UTF-16 add --encoding utf-16."
+                )
+            dialect = sniff(lines)
+        if dialect is None:
+            raise self._unreadable(f"there is no header in its first {LINES} lines or first megabyte.")
+        self._dialect, self.names = dialect, dialect.names
+        self._start = marked * len(_BOM) + sum(map(len, lines[: dialect.header_lines]))
+
+    def _unreadable(self, cause: str) -> UnreadableFile:
+        return UnreadableFile(f"Cannot read {self.path}: {cause}")
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[pa.NativeFile]:
+        """The text as UTF-8 bytes."""
+        try:
+            with pa.input_stream(self.path) as stream:
+                yield pa.transcoding_input_stream(stream, self._encoding, "utf-8")
+        except UnicodeError:
+            raise self._unreadable(
+                f"it is not {self._encoding} text. Name its encoding with --encoding (in Python, encoding=), "
+                "such as cp1252 for Excel on Windows, or utf-16."
+            ) from None
+        except UnclearHeader as error:
+            raise self._unreadable(str(error)) from None
+        except python_csv.Error:
+            raise self._unreadable(
+                "a cell in its first lines has over 131,072 characters. Look for an open quote."
+            ) from None
+
+    def _pieces(self, stream: pa.NativeFile) -> Generator[bytes, None, None]:
+        stream.read(self._start)
+        rest = b""
+        while len(data := rest + stream.read(max(PIECE, len(rest)))) > len(rest):
+            end = _whole_rows(data, self._dialect.delimiter)
+            rest = data[end:]
+            if len(rest) > MAX_ROW:
+                raise self._unreadable(f"a row is longer than {MAX_ROW >> 20} MB. Look for a quote that is not closed.")
+            if end:
+                yield data[:end]
+        if _whole_rows(rest + b"\n", self._dialect.delimiter) <= len(rest):
+            raise self._unreadable(
+                f"a quote is never closed, from {rest[:60].decode(errors='replace')!r}. Is it cut short?"
+            )
+        yield rest
+
+    def _parse(self, data: bytes, types: Mapping[str, pa.DataType], mark: str) -> pa.Table:
+        places = {name: str(self.names.index(name)) for name in types}
+        table = csv.read_csv(
+            pa.BufferReader(data or b"\n"),
+            csv.ReadOptions(
+                column_names=list(map(str, range(len(self.names)))), use_threads=False, block_size=len(data) + 1
+            ),
+            csv.ParseOptions(delimiter=self._dialect.delimiter, newlines_in_values=b'"' in data),
+            csv.ConvertOptions(
+                include_columns=list(places.values()),
+                column_types={places[name]: kind for name, kind in types.items()},
+                null_values=MISSING,
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=not self._dialect.quotes_mark_text,
+                decimal_point=mark,
+            ),
+        )
+        return table.rename_columns(list(types))
+
+    def _cells(self, data: bytes, types: Mapping[str, pa.DataType], mark: str) -> pa.Table:
+        """As `types` if the piece is clean. Otherwise without its empty rows, and as text."""
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = self._parse(data, types, mark)
+            if not any(column.null_count == 0 for column in table.columns) and _has_empty_row(table):
+                tidy = self._without_empty_rows(data)
+                table = table if len(tidy) == len(data) else self._parse(tidy, types, mark)
+            return table
+        try:
+            return self._parse(self._without_empty_rows(data), dict.fromkeys(types, pa.string()), mark)
+        except pa.ArrowInvalid as error:
+            if not (ragged := _RAGGED.search(str(error))):
+                data.decode()  # tells whether the encoding is the cause
+                raise
+            row, expected, found, text = ragged.groups()
+            raise _Damage(
+                f"has {found} cells, but the header has {expected}: {text[:80]!r}. "
+                "Correct or delete that line, or check that the file was not cut short.",
+                int(row) - 1,
+            ) from None
+
+    def _without_empty_rows(self, data: bytes) -> bytes:
+        empty = rf'(^|[\r\n])([ \t{self._dialect.delimiter}]|"")+([\r\n]|$)'
+        text = pa.array([data], pa.large_binary())
+        for _ in range(2):  # a match takes the line break that the next would start with
+            text = pc.replace_substring_regex(text, empty, "\\1\n")
+        return bytes(text[0].as_py())
+
+    def _table(self, data: bytes, wanted: Mapping[str, Role], as_text: set[str]) -> pa.Table:
+        dialect = self._dialect
+        if b"\0" in data:
+            raise self._unreadable("it holds NUL bytes, so it is damaged. Write it again.")
+        data = squeezed(data) if dialect.delimiter == BLANKS else data
+        marks = [dialect.marks[self.names.index(name)] for name, role in wanted.items() if role != Role.LABEL]
+        proven = max(".,", key=marks.count) if any(marks) else None
+        usual = "," if dialect.delimiter == ";" else "."
+        mark = proven or usual
+        numbers = {name for name, role in wanted.items() if role == Role.NUMBER} - as_text
+        table = self._cells(data, {c: pa.float64() if c in numbers else pa.string() for c in wanted}, mark)
+        padded = b" " in data or (dialect.delimiter != "\t" and b"\t" in data)
+        columns = {}
+        for name, role in wanted.items():
+            column = table[name]
+            if column.type == pa.string():
+                if role == Role.NUMBER or (padded and not dialect.quotes_mark_text):
+                    column = without(pc.ascii_trim_whitespace(column), NO_NUMBER if role == Role.NUMBER else MISSING)
+                elif dialect.quotes_mark_text:
+                    column = without(column, [""])
+                if role == Role.NUMBER or (role == Role.VALUE and mark == ","):
+                    column = self._plain_numbers(name, column, proven, usual)
+                elif mark == ",":
+                    column = with_points(column)
+                column = column if name in as_text else typed(column, role)
+            columns[name] = column
+        return pa.table(columns)
+
+    def _plain_numbers(self, name: str, text: pa.ChunkedArray, proven: str | None, usual: str) -> pa.ChunkedArray:
+        try:
+            return plain_numbers(text, proven, usual)
+        except AmbiguousNumber as cell:
+            raise self._unreadable(
+                f"column {name!r} has {str(cell)!r}, which could hold a decimal mark or a thousands separator. "
+                "Save it with one decimal mark throughout, and no thousands separators."
+            ) from None
 
     def tables(self, wanted: Mapping[str, Role], as_text: set[str]) -> Iterator[pa.Table]:
-        """The wanted columns in pieces, at least one. Those in `as_text` keep their spelling."""
-        numbers = {c for c, role in wanted.items() if role == Role.NUMBER and self._all_numbers and c not in as_text}
-        types = {c: pa.float64() if c in numbers else pa.string() for c in wanted}
-        convert = csv.ConvertOptions(
-            include_columns=list(wanted), column_types=types, null_values=_MISSING, strings_can_be_null=True
-        )
-        try:
-            with csv.open_csv(self.path, self._options, convert_options=convert) as reader:
-                empty = True
-                for batch in reader:
-                    empty = False
-                    table = pa.Table.from_batches([batch])
-                    ready = numbers | as_text
-                    yield pa.table({c: table[c] if c in ready else typed(table[c], wanted[c]) for c in wanted})
-                if empty:
-                    yield reader.schema.empty_table()
-        except pa.ArrowInvalid as error:
-            if not numbers or "conversion error to double" not in str(error):
-                raise
-            self._all_numbers = False
-            raise Reread from None
+        """The wanted columns in pieces, at least one, each typed by itself. Those in `as_text` stay text."""
+        work, rows = functools.partial(self._table, wanted=wanted, as_text=as_text), 0
+        with self._open() as stream:
+            try:
+                for table in _in_threads(work, self._pieces(stream)):
+                    rows += len(table)
+                    yield table
+            except _Damage as damage:
+                words, row = damage.args
+                raise self._unreadable(f"row {rows + row} (counting from 0) {words}") from None
+
+
+def _has_empty_row(table: pa.Table) -> bool:
+    return bool(pc.any(functools.reduce(pc.and_, (column.is_null() for column in table.columns))).as_py())

@@ -1,0 +1,128 @@
+"""Works out, from the first lines of a text file, what separates its cells and which line is the header."""
+
+import collections
+import csv
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from fastresid.io.spelling import NO_NUMBER, proven_mark
+
+LINES = 100  # how many are looked at
+BLANKS = " "  # as a delimiter, any run of spaces and tabs
+_DELIMITERS = ("\t", ";", "|", ",", BLANKS)  # a tie goes to the one least likely inside a cell
+_NUMBER = re.compile(r"[+-]?([.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?|inf)|true|false", re.IGNORECASE)
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    names: list[str]
+    header_lines: int  # the header and whatever is above it
+    quotes_mark_text: bool  # as R writes: "NA" in quotes is then a label, and padding in quotes is meant
+    marks: list[str | None]  # the decimal mark that each column's first cells prove
+
+
+class UnclearHeader(Exception):
+    pass
+
+
+def squeezed(data: bytes) -> bytes:
+    """Whitespace-separated lines with exactly one space between cells."""
+    codes = np.frombuffer(b"\n" + data.replace(b'\\"', b'""') + b"\n", np.uint8)  # write.table escapes quotes
+    blank, end = (codes == 32) | (codes == 9), (codes == 10) | (codes == 13)
+    if b'"' in data:
+        blank &= ~np.logical_xor.accumulate(codes == 34)
+    keep = ~(blank & np.roll(blank | end, 1))
+    codes, blank, end = codes[keep], blank[keep], end[keep]
+    codes[blank] = 32
+    return codes[~(blank & np.roll(end, -1))][1:-1].tobytes()
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    end: int  # lines up to and including its last
+    numbers: set[int]  # places that hold a number
+    words: set[int]  # and those that hold anything else
+
+
+class _Reading(NamedTuple):
+    """The lines as one delimiter would have them."""
+
+    delimiter: str
+    header: _Row
+    body: list[_Row]
+    width: int
+
+    def rank(self) -> tuple[bool, int, bool]:
+        """The right delimiter puts the most numbers under names."""
+        short = self.width - len(self.header.cells)
+        named = {place + shift for place in self.header.words for shift in {0, max(short, 0)}}
+        score = sum(len(row.numbers & named) for row in self.body)
+        # Spaces inside cells can mimic columns, so blanks count only if no other delimiter fits.
+        return score > 0 and self.delimiter != BLANKS and self.width > 1 + abs(short), score, self.width > 1
+
+
+def _rows(lines: list[bytes], delimiter: str) -> list[_Row]:
+    texts = ((squeezed(line) if delimiter == BLANKS else line).decode() for line in lines)
+    reader, rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=True), []
+    for found in reader:
+        cells = [cell.strip() for cell in found]
+        if any(cells):
+            numbers = {k for k, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
+            words = {k for k, cell in enumerate(cells) if cell not in NO_NUMBER} - numbers
+            rows.append(_Row(cells, reader.line_num, numbers, words))
+    return rows
+
+
+def _reading(rows: list[_Row], delimiter: str) -> _Reading:
+    data = [row for row in rows if row.numbers] or rows
+    widths = collections.Counter(len(row.cells) for row in data)
+    width = max(widths, key=lambda n: (widths[n], n))
+
+    first = next(row for row in data if len(row.cells) == width)
+
+    def fits(row: _Row) -> bool:
+        return abs(len(row.cells) - width) <= 1 and len(row.words) > len(data[-1].words)
+
+    # Names are words, and a title has fewer cells or fewer words. Of equals, the first is taken.
+    header = max(rows, key=lambda row: (fits(row), min(len(row.words), width), not row.cells[0].startswith("#")))
+    if delimiter == BLANKS:  # any title is then a row of words, so take the last above the numbers
+        header = next((row for row in reversed(rows) if row.end < first.end and fits(row) and not row.numbers), header)
+    body = [row for row in rows if row.end > header.end and len(row.cells) == width]
+    return _Reading(delimiter, header, body, width if body else len(header.cells))
+
+
+def _names(reading: _Reading, quoted: bool) -> list[str]:
+    names, body = reading.header.cells, reading.body
+    if len(names) == reading.width + 1 and not names[-1]:  # a delimiter ends the header alone
+        return names[:-1]
+    if len(names) != reading.width - 1:
+        return names
+    row_names = len({row.cells[0] for row in body}) == len(body)
+    trailing = not any(row.cells[-1] for row in body)
+    if trailing and not (row_names and quoted):
+        return [*names, ""]
+    # One column with decimal commas looks like row names and a column.
+    if row_names and not trailing and (quoted or reading.width > 2 or reading.delimiter != ","):
+        return ["", *names]
+    raise UnclearHeader(
+        f"its header has {len(names)} names but its rows have {reading.width} cells, and it is unclear which column "
+        "has no name. Name every column, and quote any cell that holds the delimiter."
+    )
+
+
+def sniff(lines: list[bytes]) -> Dialect | None:
+    """None if the lines hold nothing."""
+    readings = []
+    for delimiter in _DELIMITERS:
+        if delimiter in (",", BLANKS) or any(delimiter.encode() in line for line in lines):
+            if not (rows := _rows(lines, delimiter)):
+                return None
+            readings.append(_reading(rows, delimiter))
+    best = max(readings, key=_Reading.rank)
+    quoted = lines[best.header.end - 1].rstrip().endswith(b'"')
+    bare = any(lines[row.end - 1].count(b'"') < 2 * best.width for row in best.body)
+    names = _names(best, quoted)
+    marks = [proven_mark(row.cells[k] for row in best.body if k < len(row.cells)) for k in range(len(names))]
+    return Dialect(best.delimiter, names, best.header.end, quoted and bare, marks)
