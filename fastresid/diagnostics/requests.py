@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from fastresid.engine.job import Job
 from fastresid.errors import FastresidError, choose, names
+from fastresid.kernels.families import FAMILIES
+from fastresid.model.glmm import GLMM
 
 TARGETS = {
     "conditional": "at each cluster's estimated random effects: how well the observed clusters are fitted",
@@ -17,7 +18,7 @@ def column_name(target: str, kind: str) -> str:
     return f"{target}_{kind}" if kind in ("mean", "variance") else f"{target}_{kind}_resid"
 
 
-def check_targets(job: Job, target: str | Sequence[str] | None) -> list[str]:
+def check_targets(model: GLMM, target: str | Sequence[str] | None) -> list[str]:
     targets = names(target)
     if not targets:
         raise FastresidError(f"Name a target: {', '.join(TARGETS)}.")
@@ -33,25 +34,25 @@ def check_targets(job: Job, target: str | Sequence[str] | None) -> list[str]:
     return targets
 
 
-def lacks(job: Job, target: str, kind: str) -> str | None:
+def lacks(model: GLMM, target: str, kind: str) -> str | None:
     """Why this kind does not exist for the target and model; None if it does."""
     if kind == "deviance":
         if target not in ("conditional", "typical"):
             return "only the conditional and typical targets have a deviance"
-        if not job.family.has_deviance:
-            return f"the {job.family} family has no unit deviance"
-        if job.model.zero_inflation:
+        if not FAMILIES[model.family].has_deviance:
+            return f"the {model.family} family has no unit deviance"
+        if model.zero_inflation:
             return "a zero-inflated model has no unit deviance"
     return None
 
 
-def check_kinds(job: Job, targets: Sequence[str], kind: str | Sequence[str]) -> list[str]:
+def check_kinds(model: GLMM, targets: Sequence[str], kind: str | Sequence[str]) -> list[str]:
     kinds = [choose("kind", name, KINDS) for name in names(kind)]
     if not kinds:
         raise FastresidError(f"Name a kind: {', '.join(KINDS)}.")
     for target in targets:
         for name in kinds:
-            if reason := lacks(job, target, name):
+            if reason := lacks(model, target, name):
                 raise FastresidError(f"There is no {target} {name} residual: {reason}. Ask for another kind or target.")
     return kinds
 

@@ -61,8 +61,8 @@ def stream_residuals(
     finish: Callable[[Iterator[pa.Table]], R],
 ) -> R:
     """`finish` of the pieces of the result."""
-    targets = check_targets(job, target)
-    kinds = check_kinds(job, targets, kind)
+    targets = check_targets(job.model, target)
+    kinds = check_kinds(job.model, targets, kind)
     job = dataclasses.replace(job, keep=names(keep))
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 

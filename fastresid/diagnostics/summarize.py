@@ -68,7 +68,7 @@ def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
 class Summary:
     def __init__(self, job: Job, target: str | Sequence[str] | None, df_rule: str | None) -> None:
         self.job, self.named = job, target is not None
-        self.targets = check_targets(job, DEFAULT_TARGETS if target is None else target)
+        self.targets = check_targets(job.model, DEFAULT_TARGETS if target is None else target)
         model = job.model
         counted = not isinstance(model.fixed, str) or model.n_fixed is not None
         known = {"records": True, "fixed": counted, "parameters": counted or model.n_parameters is not None}
@@ -82,7 +82,7 @@ class Summary:
 
     def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
         """The sums over each partition, and each group's status under this target."""
-        kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job, target, "deviance") is None)
+        kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job.model, target, "deviance") is None)
         values, invalid = evaluate(batch, target, kinds, modes)
         optional = not self.named and target == "marginal"
         if not optional:

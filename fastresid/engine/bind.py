@@ -14,25 +14,14 @@ from fastresid.engine.parameters import Parameters
 from fastresid.engine.partition import Partition
 from fastresid.engine.runtime import per_record
 from fastresid.errors import FastresidError
-from fastresid.kernels import links
 from fastresid.kernels.families import Data
-from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, Rule
+from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, outcome_rule
 from fastresid.model.terms import term_name
-
-_BINARY: Rule = ("0 or 1, unless the model names a column of trials", lambda y: (y == 0) | (y == 1))
-_CONTINUOUS: dict[links.Range, Rule] = {
-    links.REAL: FINITE,
-    links.POSITIVE: POSITIVE,
-    links.UNIT: ("strictly between 0 and 1", lambda y: (y > 0) & (y < 1)),
-}
 
 
 def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
     model, family = job.model, job.family
-    rule = (
-        _BINARY if family.has_trials and not model.trials else COUNT if family.discrete else _CONTINUOUS[family.means]
-    )
-    y = cells.numbers(model.outcome, f"a {family} outcome", rule)
+    y = cells.numbers(model.outcome, f"a {family} outcome", outcome_rule(model))
     trials = weights = None
     if model.trials:
         trials = cells.numbers(model.trials, "a number of trials", COUNT)

@@ -106,17 +106,18 @@ class Design:
         # The levels of one factor share a look-up table, so a factor costs the same however many it has.
         tables: dict[tuple[str, Term], dict[Part, Any]] = collections.defaultdict(dict)
         for term, beta in coefficients.items():
-            level = next((part for part in term if part.level is not None), None)
-            if level is not None and self._factors[level.column].count * np.size(beta) <= self.cells.n:
+            if level := next((part for part in term if part.level is not None), None):
                 tables[level.column, tuple(part for part in term if part != level)][level] = beta
             else:
                 _add(eta, groups.spread(beta) if np.ndim(beta) else beta, self.values(term))
         for (column, rest), betas in tables.items():
             factor, varies = self._factors[column], any(map(np.ndim, betas.values()))
-            table = np.zeros((factor.count + 1, groups.count if varies else 1))  # the last row takes absent levels
-            for level, beta in betas.items():
-                table[self._codes.get(level, -1)] = beta
-            _add(eta, table[factor.codes, groups.codes] if varies else factor.spread(table[:-1, 0]), self.values(rest))
+            table = np.zeros((len(betas) + 1, groups.count if varies else 1))  # the last row is for the reference
+            place = np.full(factor.count + 1, len(betas))  # the last entry takes levels that this batch lacks
+            for k, (level, beta) in enumerate(betas.items()):
+                table[k], place[self._codes.get(level, -1)] = beta, k
+            values = table[factor.spread(place[:-1]), groups.codes] if varies else factor.spread(table[place[:-1], 0])
+            _add(eta, values, self.values(rest))
         return eta
 
 

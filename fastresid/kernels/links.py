@@ -32,14 +32,11 @@ class Mean(NamedTuple):
 class Link:
     name: ClassVar[str]
     uses_exp: ClassVar[bool] = False  # the mean is rational in exp(eta), which loops can then compute once
+    bends: ClassVar[bool] = False  # the mean changes shape within a unit of eta, whatever the outcome's scale
     domains: ClassVar[dict[Range, Range]] = {}  # for a range of means, the predictors that give it, if not all do
 
     def __repr__(self) -> str:
         return self.name
-
-    def predictor(self, mu: Array) -> Array:
-        """The link function itself."""
-        raise NotImplementedError
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         raise NotImplementedError
@@ -80,9 +77,6 @@ class Identity(Link):
     name = "identity"
     domains: ClassVar = {POSITIVE: POSITIVE, UNIT: UNIT}
 
-    def predictor(self, mu: Array) -> Array:
-        return mu
-
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(eta)
 
@@ -95,11 +89,8 @@ class Identity(Link):
 
 class Log(Link):
     name = "log"
-    uses_exp = True
+    uses_exp = bends = True
     domains: ClassVar = {UNIT: (-math.inf, 0.0)}
-
-    def predictor(self, mu: Array) -> Array:
-        return log(mu)
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         comp = -jnp.expm1(eta)
@@ -115,10 +106,7 @@ class Log(Link):
 
 class Logit(Link):
     name = "logit"
-    uses_exp = True
-
-    def predictor(self, mu: Array) -> Array:
-        return log(mu / (1 - mu))
+    uses_exp = bends = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         if exp_eta is None:
@@ -140,9 +128,7 @@ class Logit(Link):
 
 class Probit(Link):
     name = "probit"
-
-    def predictor(self, mu: Array) -> Array:
-        return jax.scipy.special.ndtri(mu)
+    bends = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean(*normal_tails(eta))
@@ -157,12 +143,10 @@ class Probit(Link):
 
 class Cloglog(Link):
     name = "cloglog"
-
-    def predictor(self, mu: Array) -> Array:
-        return log(-log1p(-mu))
+    bends = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
-        hazard = jnp.exp(jnp.minimum(eta, 700.0))
+        hazard = jnp.exp(jnp.minimum(eta, 0.98 * math.log(jnp.finfo(eta.dtype).max)))
         mu, comp = -jnp.expm1(-hazard), jnp.exp(-hazard)
         return Mean(mu, comp, jnp.where(eta < -40, eta, jnp.where(eta < 0, log(mu), log1p(-comp))), -hazard)
 
@@ -176,9 +160,6 @@ class Cloglog(Link):
 class Inverse(Link):
     name = "inverse"
     domains: ClassVar = {POSITIVE: POSITIVE, UNIT: (1.0, math.inf)}
-
-    def predictor(self, mu: Array) -> Array:
-        return 1 / mu
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(1 / eta)
@@ -201,9 +182,6 @@ class Inverse(Link):
 class Sqrt(Link):
     name = "sqrt"
     domains: ClassVar = {UNIT: (-1.0, 1.0)}
-
-    def predictor(self, mu: Array) -> Array:
-        return jnp.sqrt(mu)
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(eta * eta)

@@ -66,7 +66,7 @@ class _Posterior:
 
         first, second = jax.jvp(score, (eta,), (one,))
         if self.family.means in self.link.domains:
-            # A steep spring pulls an invalid mean to its mirror image: steps out are refused, and a start outside heals.
+            # A steep spring pulls an invalid mean to its mirror image: a step out is refused, and a bad start heals.
             low, high = self.link.domains[self.family.means]
             edge = jnp.clip(eta, low, high)
             gap = jnp.clip(jnp.abs(eta - edge), 1e-12, (high - low) / 2)
@@ -145,7 +145,7 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
     """The modes, and which units converged.
 
     A step is judged by the slope at its end, which needs no logarithm. It is refused and quartered if the slope has
-    swung more than halfway round, and the next is doubled if the slope has barely fallen, as on an exponential tail.
+    swung more than halfway round, and the next is doubled if Newton's steps are not shrinking, as on an exponential tail.
     """
 
     def step(state: Any) -> Any:
@@ -160,8 +160,12 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
         converged = accept & (decrement < _TOLERANCE)
         # So short a step can overshoot only through rounding: the mode is as near as float64 allows.
         at_rounding = ~done & ~accept & (slope > 0) & (slope < 1e-5) & (ahead > -1e-3) & (length <= 1)
-        reach = jnp.sqrt((4 * members + post.dot(trial, trial)) / post.dot(fresh, fresh))
-        longer = jnp.minimum(jnp.where(ahead > 0.35 * slope, 2 * jnp.maximum(length, 1.0), 1.0), reach)
+        before = post.dot(direction, direction)
+        last = jnp.where(count == 0, members, length * length * before)
+        reach = 2 * jnp.sqrt(last / post.dot(fresh, fresh))  # two prior sds at first, then twice the last step
+        longer = jnp.minimum(
+            jnp.where(post.dot(fresh, direction) > 0.9 * before, 2 * jnp.maximum(length, 1.0), 1.0), reach
+        )
         kept = post.each(accept)
         u = [jnp.where(k, new, old) for k, new, old in zip(kept, trial, u, strict=True)]
         direction = [jnp.where(k, new, old) for k, new, old in zip(kept, fresh, direction, strict=True)]

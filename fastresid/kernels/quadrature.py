@@ -37,7 +37,7 @@ def _sum_chunks(chunk: Callable[[Any], Array], step: Array, reach: Array) -> Arr
         return done + _PAIRS, total + jnp.where(done < needed, chunk(done), 0.0)
 
     most = jnp.max(jnp.where(needed > 0, needed, 0.0))
-    return lax.while_loop(lambda state: state[0] < most, add, (jnp.float64(_PAIRS), chunk(0.0)))[1]
+    return lax.while_loop(lambda state: state[0] < most, add, (jnp.asarray(_PAIRS, step.dtype), chunk(0.0)))[1]
 
 
 def _normal_weights(done: Any, step: Array) -> list[Array]:
@@ -65,7 +65,7 @@ def _logit_tail(eta: Array, sd: Array, powers: int) -> Array:
         if isinstance(done, float):
             up, down, total = e, e, e / (1 + e)
         else:
-            up, down = jnp.exp(jnp.minimum(eta + done * sd * step, 200.0)), e * jnp.exp(-done * sd * step)
+            up, down = jnp.exp(jnp.minimum(eta + done * sd * step, 60.0)), e * jnp.exp(-done * sd * step)
             total = jnp.zeros_like(e)
         before, g = up + down, up * rise + down * fall
         for weight in _normal_weights(done, step):
@@ -97,15 +97,16 @@ def _cloglog(e: Array, low: Any = True) -> Array:
 
 def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     low, narrow = eta < -0.37, jnp.where(sd > _WIDE, 0.0, sd)
+    ceiling = 0.8 * math.log(jnp.finfo(eta.dtype).max)
     # The upper tail peaks at z = -W / sd with curvature 1 + W, where W is Lambert's function of sd^2 exp(eta).
-    rough = log1p(narrow * narrow * jnp.exp(jnp.minimum(eta, 600.0)))
+    rough = log1p(narrow * narrow * jnp.exp(jnp.minimum(eta, ceiling)))
     lambert = jnp.where(low, 0.0, jnp.minimum(rough * (1 - log1p(rough) / (2 + rough)), _UNDERFLOW * narrow))
     peak = jnp.where(low, jnp.minimum((1 + spread) * narrow * narrow, -eta), 1.03 * lambert) / jnp.maximum(narrow, 1e-9)
     step = lax.stop_gradient(jnp.minimum(_step(narrow, 1.45), 0.7 / jnp.sqrt(1 + lambert)))
     rise = jnp.exp(narrow * step)
 
     def exp_at(shift: Any) -> Array:
-        return jnp.exp(jnp.minimum(eta + shift * narrow * step, 600.0))
+        return jnp.exp(jnp.minimum(eta + shift * narrow * step, ceiling))
 
     centre = _cloglog(exp_at(0.0), low)
 
@@ -127,15 +128,15 @@ def _or_wide(moments: Moments, cdf: Callable[[Array], Array], eta: Array, sd: Ar
     scale = jnp.maximum(sd, _WIDE)
 
     def add(k: Array, totals: Moments) -> Moments:
-        x = k / 4
-        p, mass = jax.jvp(cdf, (x,), (jnp.float64(0.25),))
+        x = k.astype(eta.dtype) / 4
+        p, mass = jax.jvp(cdf, (x,), (jnp.full_like(x, 0.25),))
         z = (eta - x) / scale
         lower, upper, *_ = normal_tails(z)
         product = p * (1 - p) / 4 * jnp.exp(-0.5 * z * z - LOG_ROOT_2PI) / scale
         return totals[0] + mass * lower, totals[1] + mass * upper, totals[2] + product
 
     def replaced(mean: Array, complement: Array, variance: Array) -> Moments:
-        p, q, product = lax.fori_loop(-200, 200, add, (jnp.zeros_like(eta),) * 3)
+        p, q, product = lax.fori_loop(-200, 200, add, (jnp.zeros_like(mean),) * 3)
         wide = sd > _WIDE
         return jnp.where(wide, p, mean), jnp.where(wide, q, complement), jnp.where(wide, p * q - product, variance)
 

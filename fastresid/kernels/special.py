@@ -29,7 +29,9 @@ def _log_ratio(s: Array) -> Array:
 @jax.custom_jvp
 def log(x: Any) -> Array:
     """As jnp.log, which JAX 0.10 takes one value at a time, at a fifth of this speed."""
-    x = jnp.asarray(x, jnp.float64)
+    x = jnp.asarray(x, jnp.result_type(float, x))
+    if x.dtype != jnp.float64:  # a caller's own float32
+        return jnp.log(x)
     bits = lax.bitcast_convert_type(x, jnp.int64)
     above = bits - 0x3FE6A09E667F3BCD  # the bits of sqrt(1/2), so that the mantissa straddles 1
     mantissa = lax.bitcast_convert_type(bits - (above & (-1 << 52)), jnp.float64)

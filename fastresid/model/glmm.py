@@ -9,7 +9,7 @@ import numpy as np
 
 from fastresid.errors import FastresidError, choose, listing
 from fastresid.kernels.families import FAMILIES
-from fastresid.kernels.links import LINKS
+from fastresid.kernels.links import LINKS, REAL, UNIT
 from fastresid.model.covariance import covariance_root
 from fastresid.model.terms import Term, parse_term
 
@@ -188,7 +188,7 @@ class GLMM(_Description):
         kind = FAMILIES[choose("family", family.lower() if isinstance(family, str) else family, FAMILIES)]
         if link is None and kind.link is None:
             raise FastresidError(
-                f"A {kind} model must name its link, since packages disagree on the default. Set link to log or inverse."
+                f"A {kind} model must name its link, as packages disagree on the default. Set it to log or inverse."
             )
         takes = {kind.parameter: True, "trials": kind.has_trials, "zero_inflation": kind.discrete}
         for key, given in (parameter | {"trials": trials, "zero_inflation": zero_inflation}).items():
@@ -236,6 +236,17 @@ class GLMM(_Description):
     @property
     def cluster_columns(self) -> list[str]:
         return list(dict.fromkeys(column for block in self.random for column in block.columns))
+
+
+def outcome_rule(model: GLMM) -> Rule:
+    family = FAMILIES[model.family]
+    if family.has_trials and not model.trials:
+        return "0 or 1, unless the model names a column of trials", lambda y: (y == 0) | (y == 1)
+    if family.discrete:
+        return COUNT
+    if family.means == UNIT:
+        return "strictly between 0 and 1", lambda y: (y > 0) & (y < 1)
+    return FINITE if family.means == REAL else POSITIVE
 
 
 def _fixed(fixed: object, offset: str | None) -> str | tuple[tuple[str, Value], ...]:

@@ -1,0 +1,58 @@
+import jax
+import mpmath as mp
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+
+from fastresid.kernels import special
+from fastresid.kernels.families import FAMILIES, Data
+from fastresid.kernels.links import LINKS
+
+X = np.exp(np.random.default_rng(0).uniform(-25, 25, 60))
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64(True), mp.workdps(60):
+        yield
+
+
+def exact(function, values):
+    return [float(function(mp.mpf(x))) for x in values]
+
+
+def stirling(x):
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
+
+
+def test_logarithms():
+    x = np.concatenate([X, 1 + X[X < 1], [1e-300, 1e300]])
+    assert_allclose(jax.jit(special.log)(x), exact(mp.log, x), rtol=1e-15)
+    x = np.concatenate([X, -X[X < 1]])
+    assert_allclose(jax.jit(special.log1p)(x), exact(mp.log1p, x), rtol=1e-15)
+    assert_allclose(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan])), [-np.inf, np.inf, np.nan, np.nan])
+
+
+def test_stirling_error_and_its_slope():
+    assert_allclose(jax.jit(special.stirling)(X), exact(stirling, X), rtol=1e-13, atol=1e-14)
+    slope = exact(lambda x: mp.digamma(x) - mp.log(x) + 0.5 / x, X)
+    assert_allclose(jax.jit(jax.vmap(jax.grad(special.stirling)))(X), slope, rtol=1e-12, atol=1e-14)
+
+
+def test_normal_tails():
+    x = np.concatenate([np.linspace(-37, 37, 60), [0, -500, 1e5]])
+    lower, _, log_lower, _ = jax.jit(special.normal_tails)(x)
+    assert_allclose(lower, exact(mp.ncdf, x), rtol=3e-13)
+    assert_allclose(log_lower, exact(lambda x: mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x)), x), rtol=3e-13)
+
+
+@pytest.mark.parametrize("name", oracle.FAMILIES)
+def test_log_densities(name):
+    model = oracle.model_of(name)
+    data = oracle.simulated(model, [200])
+    d, family = Data(data["y"], data["n"] * 1.0 if model.trials else None, model.scale), FAMILIES[name]
+    got = jax.jit(lambda d, eta: family.log_ratio(LINKS[model.link].mean(eta), d) + family.log_constant(d))(
+        d, data["eta"]
+    )
+    assert_allclose(got, oracle.log_density(model, data["y"], data["eta"], data["n"]), rtol=1e-11, atol=1e-12)
