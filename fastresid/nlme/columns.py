@@ -1,0 +1,177 @@
+"""The usual names of columns in NONMEM's, Monolix's, nlmixr2's and fastresid's own tables."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.errors import FastresidError, choose, listing
+from fastresid.io.columns import Role, find_column, is_number, require_column
+from fastresid.io.nonmem import NonmemSource
+from fastresid.io.sources import Source
+
+MEANINGS = {
+    "conditional": "at each subject's estimated random effects",
+    "typical": "at random effects of zero",
+    "marginal": "averaged over the random effects",
+    "loo": "given the subject's other records",
+    "sequential": "given the subject's earlier records",
+}
+TARGETS = {"individual": "conditional", "population": "typical"} | {name: name for name in MEANINGS}
+ENDPOINTS = ("DVID", "YTYPE", "endpoint", "CMT")
+# In order of preference.
+_USUAL = {
+    "subject": ("ID", "subject", "USUBJID", "SUBJID", "subject_id", "cluster"),
+    "time": ("TIME", "xsim"),
+    "observed": ("DV", "observed", "observation", "outcome", "conc", "concentration", "y", "obs"),
+    "trials": (),
+    "endpoint": (),
+    "replicate": (),
+    "conditional": ("IPRED", "IPRE", "CIPRED", "CIPREDI", "indivPred_mode", "indPred_mode", "individual_mean"),
+    "typical": ("PRED", "popPred", "population_mean"),
+    "marginal": ("EPRED", "meanPred"),
+    "loo": (),
+    "sequential": (),
+}
+_SIMULATED = ("ysim", "simulated", "sdv")
+_REPLICATES = ("sim.id", "REP", "replicate", "IREP", "ISIM", "NSIM", "draw", "iter", "sim")
+_RESULT = re.compile(rf"({'|'.join(MEANINGS)})_(mean|variance|[a-z]+_resid)")
+_SAMPLE = 4096
+
+
+def first_of(source: Source, *names: str) -> str | None:
+    return next(filter(None, (find_column(name, source.names, source.description) for name in names)), None)
+
+
+def all_of(source: Source, *names: str) -> list[str]:
+    return list(filter(None, (first_of(source, name) for name in names)))
+
+
+def _usual(source: Source, role: str) -> str | None:
+    if role == "observed" and isinstance(source, NonmemSource):
+        return first_of(source, "DV")  # NONMEM's Y is a prediction
+    return first_of(source, *_USUAL[role], *[f"{role}_mean"] * (role in MEANINGS))
+
+
+def is_residual_table(source: Source) -> bool:
+    """Whether `fastresid residuals` made it."""
+    return "row" in source.names and any(map(_RESULT.fullmatch, source.names))
+
+
+def copied_columns(source: Source) -> list[str]:
+    """Of a residual table: the by, cluster, outcome, trials and kept columns, in that order."""
+    return [name for name in source.names[source.names.index("row") + 1 :] if not _RESULT.fullmatch(name)]
+
+
+def _outcome_of_residuals(source: Source) -> dict[str, str]:
+    """The outcome column, with its trials, that reproduces the table's own residuals."""
+    pairs = [(f"{t}_mean", f"{t}_{kind}_resid") for kind in ("response", "pearson", "deviance") for t in MEANINGS]
+    pair = next((pair for pair in pairs if set(pair) <= set(source.names)), None)
+    if pair is None:
+        return {}
+    copied = copied_columns(source)
+    table = source.read(dict.fromkeys((*copied, *pair), Role.VALUE))
+    table = table.filter(table[pair[0]].is_valid()) if table[pair[0]].null_count else table
+    table = table.take(pa.array(np.arange(0, len(table), len(table) // _SAMPLE + 1)))
+    numeric = [f.name for f in table.schema if is_number(f.type) or pa.types.is_boolean(f.type)]
+    values = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in numeric}
+    if not set(pair) <= set(values):
+        return {}
+    mean, residual = (values[name] for name in pair)
+
+    def fits(outcome: np.ndarray) -> bool:
+        if "response" in pair[1]:
+            return bool(np.all(np.abs(outcome - mean - residual) <= 1e-9 * (np.abs(mean) + np.abs(residual))))
+        return bool(np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, 1e-7, 0)))
+
+    for name, after in zip(copied, [*copied[1:], ""], strict=True):
+        if name not in values:
+            continue
+        with np.errstate(all="ignore"):
+            plain, share = fits(values[name]), after in values and fits(values[name] / values[after])
+        # Signs alone cannot tell successes from proportions, where any success exceeds the mean.
+        if share and plain and np.any((values[name] > 0) & (values[after] != 1)):
+            return {}
+        if plain or share:
+            return {"observed": name} | ({} if plain else {"trials": after})
+    return {}
+
+
+def _given(source: Source, given: Mapping[str, str]) -> dict[str, str]:
+    found = {}
+    for word, name in given.items():
+        role = TARGETS.get(choose("role", word, _USUAL | TARGETS), word)
+        found[role] = require_column(name, source.names, source.description)
+        for other in MEANINGS.keys() - {role} if role in MEANINGS else ():
+            if found[role] in all_of(source, *_USUAL[other], f"{other}_mean"):
+                raise FastresidError(
+                    f"Column {name!r} of {source.description} is the prediction {MEANINGS[other]}, so it cannot "
+                    f"stand in for the {word} one. Choose its own target, or rename the column if it is misnamed."
+                )
+    return found
+
+
+def find_roles(source: Source, given: Mapping[str, str], *, simulated: bool = False) -> dict[str, str]:
+    """The column of each role and target that the table has. The outcome is required."""
+    found = _given(source, given)
+    if is_residual_table(source):
+        found = found if "observed" in found else _outcome_of_residuals(source) | found
+        if "observed" not in found:
+            raise FastresidError(
+                f"Cannot tell which column of {source.description} is the outcome. Make it with the kinds mean and "
+                "response, or name the column with --column observed=NAME (and trials=NAME for a binomial)."
+            )
+        if found["observed"] in (copied := copied_columns(source))[1:]:
+            found.setdefault("subject", copied[0])
+    if (
+        simulated
+        and "observed" not in found
+        and (name := first_of(source, *["sim"] * source.has("sim.id"), *_SIMULATED))
+    ):
+        found["observed"] = name
+    monolix = [k for k, name in enumerate(source.names) if name.strip().casefold().startswith("poppred")]
+    if monolix and monolix[0] > 1 and not source.has("DV") and source.has("time"):
+        # Monolix puts the observation, under its own name, just before the predictions.
+        before = source.names[monolix[0] - 1]
+        if before not in all_of(source, "id", "time", *_USUAL["conditional"]):
+            found.setdefault("observed", before)
+    for role in _USUAL:
+        if role not in found and (name := _usual(source, role)):
+            found[role] = name
+    if source.has("individual") and source.has("population"):  # either alone may well be a label
+        found = dict(zip(("conditional", "typical"), all_of(source, "individual", "population"), strict=True)) | found
+    if "observed" not in found:
+        raise missing(source, "observed", "outcome (DV)")
+    if simulated and (names := [name for name in all_of(source, *_REPLICATES) if name != found["observed"]]):
+        found.setdefault("replicate", names[0])
+    return found
+
+
+def missing(source: Source, role: str, what: str) -> FastresidError:
+    return FastresidError(
+        f"There is no {what} in {source.description}, whose columns are {listing(source.names)}. "
+        f"Add it, or name its column with --column {role}=NAME."
+    )
+
+
+def prediction_column(source: Source, roles: Mapping[str, str], target: str) -> str:
+    if target == "population" and is_residual_table(source):
+        raise FastresidError(
+            f"For a GLMM, as in {source.description}, 'population' could mean 'typical' (random effects at zero) or "
+            "'marginal' (averaged over them). Name one of those."
+        )
+    role = TARGETS[target]
+    if role not in roles:
+        usual = () if is_residual_table(source) else _USUAL[role][:2]
+        raise missing(source, target, f"{target} prediction ({' or '.join(usual) or role + '_mean'})")
+    return roles[role]
+
+
+def targets_in(source: Source, given: Mapping[str, str]) -> list[str]:
+    """The targets that a table has predictions for, in the words of its field."""
+    roles = find_roles(source, given)
+    words = {} if is_residual_table(source) else {"typical": "population", "conditional": "individual"}
+    if found := [word for role, word in (words | {r: words.get(r, r) for r in MEANINGS}).items() if role in roles]:
+        return found
+    raise missing(source, "population", "prediction (PRED, IPRED or a column of means)")

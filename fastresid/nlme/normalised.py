@@ -1,0 +1,69 @@
+"""Normalised residuals: each model's own yardstick, which says nothing about which model is better."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastresid.errors import FastresidError, choose
+from fastresid.io.nonmem import final_estimates
+from fastresid.nlme.candidate import Candidate, finite
+from fastresid.nlme.columns import TARGETS, first_of
+from fastresid.nlme.records import Records
+
+_IMPORTED = {
+    "conditional": ("IWRES", "IWRE", "CIWRES", "CIWRESI", "IWRESI"),
+    "typical": ("CWRES", "CWRESI", "WRES", "popWRes"),
+    "marginal": ("EWRES", "meanWRes"),
+}
+
+
+class Normalised(NamedTuple):
+    values: np.ndarray
+    definition: str
+
+
+def _sd(candidate: Candidate, name: str) -> float:
+    value = getattr(candidate, name)
+    if isinstance(value, str):
+        if candidate.estimates is None:
+            raise FastresidError(f"The {name} error is {value!r}. Give a number, or the .ext file as estimates.")
+        estimates = final_estimates(candidate.estimates)
+        number = estimates[choose("estimate", value, estimates)]
+        value = abs(finite(value, number)) ** (0.5 if value.startswith(("SIGMA", "OMEGA")) else 1)
+    if (sd := 0.0 if value is None else finite(name, value)) < 0:
+        raise FastresidError(f"The {name} error is {sd:g}, but a standard deviation cannot be negative.")
+    return sd
+
+
+def has_error_model(candidate: Candidate) -> bool:
+    return candidate.additive is not None or candidate.proportional is not None
+
+
+def _computed(table: Records) -> Normalised:
+    candidate, f = table.candidate, table.prediction("conditional")
+    a, b = _sd(candidate, "additive"), _sd(candidate, "proportional")
+    if a and b and candidate.combine == "variance":
+        sd, words = np.hypot(a, b * f), f"sqrt({a:g}² + ({b:g} f)²)"
+    else:
+        sd, words = a + b * np.abs(f), f"({a:g} + {b:g} |f|)" if a and b else f"({b:g} |f|)" if b else f"{a:g}"
+    table.refuse(table.roles["conditional"], sd == 0, "The error model has no variance there: add an additive part")
+    return Normalised(
+        (table.outcome() - f) / sd, f"(y - f) / {words}" + ", on the log scale" * (candidate.scale == "log")
+    )
+
+
+def normalised(table: Records, target: str) -> Normalised | None:
+    """From the declared error model, which describes individual predictions only; or else imported, as it is."""
+    role = TARGETS[target]
+    if role == "conditional" and has_error_model(table.candidate):
+        return _computed(table)
+    # Monolix has three individual predictions, each with its own residual.
+    monolix = table.roles[role].strip().lower().replace("indivpred_", "indwres_").replace("indpred_", "indwres_")
+    usual = (monolix,) if monolix.startswith("indwres_") else _IMPORTED.get(role, ())
+    if not (name := first_of(table.source, f"{role}_pearson_resid", *usual)):
+        return None
+    values, step = table.numbers(name), table.n // 10_000 + 1
+    table.refuse(name, np.isinf(values), "A residual must be finite")
+    agreement = np.sign(values[::step]) * np.sign(table.outcome()[::step] - table.prediction(target)[::step])
+    reversed_sign = np.sum(agreement < 0) > 9 * np.sum(agreement > 0)
+    return Normalised(values, f"imported {name.strip()}" + ", sign reversed" * bool(reversed_sign))
