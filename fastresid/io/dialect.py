@@ -1,6 +1,7 @@
 """Works out, from the first lines of a text file, what separates its cells and which line is the header."""
 
 import collections
+import contextlib
 import csv
 import re
 from typing import NamedTuple
@@ -113,16 +114,17 @@ def _names(reading: _Reading, quoted: bool) -> list[str]:
 
 
 def sniff(lines: list[bytes]) -> Dialect | None:
-    """None if the lines hold nothing."""
-    readings = []
+    """None if the lines hold no table."""
+    readings, head = [], b"".join(lines)
     for delimiter in _DELIMITERS:
-        if delimiter in (",", BLANKS) or any(delimiter.encode() in line for line in lines):
-            if not (rows := _rows(lines, delimiter)):
-                return None
-            readings.append(_reading(rows, delimiter))
+        with contextlib.suppress(csv.Error):  # under the wrong delimiter, a wide row is one enormous cell
+            if (delimiter == "," or delimiter.encode() in head) and (rows := _rows(lines, delimiter)):
+                readings.append(_reading(rows, delimiter))
+    if not readings:
+        return None
     best = max(readings, key=_Reading.rank)
     quoted = lines[best.header.end - 1].rstrip().endswith(b'"')
-    bare = any(lines[row.end - 1].count(b'"') < 2 * best.width for row in best.body)
+    bare = any(lines[row.end - 1].count(b'"') < 2 * sum(map(bool, row.cells)) for row in best.body)
     names = _names(best, quoted)
     marks = [proven_mark(row.cells[k] for row in best.body if k < len(row.cells)) for k in range(len(names))]
     return Dialect(best.delimiter, names, best.header.end, quoted and bare, marks)

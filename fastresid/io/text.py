@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import csv as python_csv
 import functools
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -94,10 +93,6 @@ class TextFile:
             ) from None
         except UnclearHeader as error:
             raise self._unreadable(str(error)) from None
-        except python_csv.Error:
-            raise self._unreadable(
-                "a cell in its first lines has over 131,072 characters. Look for an open quote."
-            ) from None
 
     def _pieces(self, stream: pa.NativeFile) -> Generator[bytes, None, None]:
         stream.read(self._start)
@@ -180,7 +175,7 @@ class TextFile:
             if column.type == pa.string():
                 if role == Role.NUMBER or (padded and not dialect.quotes_mark_text):
                     column = without(pc.ascii_trim_whitespace(column), NO_NUMBER if role == Role.NUMBER else MISSING)
-                elif dialect.quotes_mark_text:
+                elif dialect.quotes_mark_text and pc.min(pc.binary_length(column)).as_py() == 0:
                     column = without(column, [""])
                 if role == Role.NUMBER or (role == Role.VALUE and mark == ","):
                     column = self._plain_numbers(name, column, proven, usual)
