@@ -1,0 +1,64 @@
+# Fits and exports one model for each case, and stores what the fitting package itself reports.
+# Run by test_exporter.py in an empty folder, with lme4, glmmTMB and the exporter loaded.
+
+set.seed(1)
+n <- 240
+d <- data.frame(g = gl(24, 10), h = factor(sample(letters[1:6], n, TRUE)), f = gl(3, 1, n), x = rnorm(n))
+d <- transform(d, size = sample(4:12, n, TRUE), w = runif(n, 0.5, 2), time = runif(n, 1, 3))
+eta <- with(d, 0.3 + 0.4 * x + 0.2 * (f == 2) + rnorm(24, 0, 0.7)[g])
+p <- rbeta(n, 8 * plogis(eta), 8 * plogis(-eta))
+d <- transform(d,
+  normal = eta + rnorm(24, 0, 0.5)[g] * x + rnorm(24, 0, 0.5)[g] * (f == 1) + rnorm(6)[h] + rnorm(n, 0, 0.5),
+  count = rnbinom(n, 3, mu = time * exp(eta)), positive = rgamma(n, 5, 5 / exp(eta)),
+  share = p, hits = rbinom(n, size, p), hit = rbinom(n, 1, p)
+)
+d$inflated <- d$count * rbinom(n, 1, 0.75)
+d$x[c(3, 77)] <- NA
+d$g[150] <- NA
+d <- d[sample(n), ]
+sums <- list(f = "contr.sum")
+tight <- glmerControl(tolPwrss = 1e-12, calc.derivs = FALSE)
+
+fits <- alist(
+  lmer_slopes = lmer(normal ~ splines::ns(x, 3) * f + (x + I(f == 1) | g), d, weights = w, contrasts = sums, na.action = na.exclude),
+  lmer_crossed = lmer(normal ~ x + (1 | h) + (1 | g / f), d, subset = time > 1.1),
+  glmer_cbind = glmer(cbind(hits, size - hits) ~ x + f + (1 | g), d, binomial, tight, contrasts = sums),
+  glmer_proportion = glmer(hits / size ~ x + (1 | g), d, binomial, tight, weights = size),
+  glmer_poisson = glmer(count ~ x + offset(log(time)) + (1 | g), d, poisson, tight, offset = w / 10),
+  glmer_nbinom2 = glmer(count ~ x + (1 | g), d, MASS::negative.binomial(2.5), tight),
+  glmer_gamma = glmer(positive ~ x + (1 | g), d, Gamma("log"), tight),
+  tmb_gaussian = glmmTMB(normal ~ x + (1 | g), d, dispformula = ~f, na.action = na.exclude),
+  tmb_binomial = glmmTMB(factor(hit) ~ x + (1 | g), d, binomial, weights = size),
+  tmb_poisson = glmmTMB(inflated ~ x + (1 | g), d, poisson, ziformula = ~x, offset = log(time)),
+  tmb_nbinom2 = glmmTMB(count ~ poly(time, 2) + x + I(2 * x) + (1 | g), d, nbinom2),
+  tmb_nbinom1 = glmmTMB(count ~ x + f + (1 | g), d, nbinom1, contrasts = sums),
+  tmb_gamma = glmmTMB(positive ~ x + (1 | g), d, Gamma("log")),
+  tmb_beta = glmmTMB(share ~ x + (1 | g), d, beta_family()),
+  tmb_betabinomial = glmmTMB(cbind(hits, size - hits) ~ x + (1 | g), d, betabinomial)
+)
+
+store <- function(name) {
+  fit <- suppressMessages(eval(fits[[name]]))
+  fastresid_export(fit, name, format = if (name %in% c("lmer_slopes", "tmb_poisson")) "csv")
+  tmb <- inherits(fit, "glmmTMB")
+  kept <- function(x) as.vector(na.omit(x))
+  mean <- kept(fitted(fit))
+  pearson <- kept(residuals(fit, "pearson"))
+  family <- family(fit)$family
+  # These leave the dispersion parameter out.
+  if (family == "Gamma" || (family == "gaussian" && !tmb)) pearson <- pearson / sigma(fit)
+  if (tmb && packageVersion("glmmTMB") < "1.1.14" && family %in% c("gaussian", "beta")) {
+    # Older versions get these two wrong.
+    scale <- kept(predict(fit, type = "disp"))
+    pearson <- kept(residuals(fit)) / if (family == "beta") sqrt(mean * (1 - mean) / (1 + scale)) else scale
+  }
+  if (family == "betabinomial") {
+    # glmmTMB divides by the binomial variance, so take the variance from the definition.
+    size <- rowSums(model.response(fit$frame))
+    pearson <- kept(residuals(fit)) / sqrt(mean * (1 - mean) * (size + sigma(fit)) / (size * (1 + sigma(fit))))
+  }
+  write.csv(data.frame(mean, pearson, df = df.residual(fit)), file.path(name, "expected.csv"))
+  modes <- if (tmb) ranef(fit, condVar = FALSE)$cond else ranef(fit, condVar = FALSE)
+  for (factor in names(modes)) write.csv(modes[[factor]], file.path(name, paste0("modes-", sub(":", "_", factor), ".csv")))
+}
+invisible(lapply(names(fits), store))

@@ -1,0 +1,138 @@
+"""The R exporter, against what lme4 and glmmTMB report for the same fits. These run real R."""
+
+import re
+import shutil
+import subprocess
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import logit
+
+import fastresid as fr
+from fastresid.io.columns import Role
+from fastresid.io.sources import open_source
+from fastresid.kernels.families import FAMILIES
+
+SCRIPTS = Path(__file__).with_name("exporter")
+CASES = re.findall(r"^  (\w+) = (?:lmer|glmer|glmmTMB)\(", (SCRIPTS / "fits.R").read_text(), re.MULTILINE)
+
+
+def run_r(script, folder):
+    if not shutil.which("Rscript"):
+        pytest.skip("R is not installed")
+    exporter = resources.files("fastresid") / "export.R"
+    code = "library(lme4); library(glmmTMB); for (path in commandArgs(TRUE)) source(path)"
+    command = ["Rscript", "-e", code, str(exporter), SCRIPTS / script]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if re.search(r"there is no package called .(lme4|glmmTMB)", done.stderr):
+        pytest.skip("lme4 or glmmTMB is not installed")
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fits(tmp_path_factory):
+    return run_r("fits.R", tmp_path_factory.mktemp("fits"))
+
+
+@pytest.fixture(scope="module")
+def loop(tmp_path_factory):
+    return run_r("loop.R", tmp_path_factory.mktemp("loop"))
+
+
+def test_the_command_prints_the_script(cli):
+    done = cli("exporter")
+    assert (done.status, done.err) == (0, "")
+    assert "\nfastresid_export <- " in done.out
+    assert done.out.isascii()  # so that it survives any terminal's encoding
+
+
+def test_every_family_is_a_case(fits):
+    assert {fr.load_model(fits / case / "model.toml").family for case in CASES} == set(FAMILIES)
+
+
+def modes_of(records, model, block):
+    if len(model.random) == len(block.terms) == 1:  # the shift in the predictor, which needs no further kernel
+        means = fr.residuals(records, model, ["conditional", "typical"]).to_pandas().groupby(block.cluster).first()
+        link = {"identity": np.positive, "log": np.log, "logit": logit}[model.link]
+        return (link(means.conditional_mean) - link(means.typical_mean)).to_frame()
+    clusters = fr.summarize(records, model, "conditional", per_cluster=True).to_pandas(integer_object_nulls=True)
+    own = clusters[clusters.grouping == block.cluster].set_index(block.cluster)
+    return own[[f"mode_{'intercept' if term == '1' else term}" for term in block.terms]]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resolved_modes_and_residuals_match_the_package(fits, case):
+    (records,), model = (fits / case).glob("records.*"), fr.load_model(fits / case / "model.toml")
+    assert not any(block.modes for block in model.random)
+    want, got = pd.read_csv(fits / case / "expected.csv"), fr.residuals(records, model, "conditional")
+    assert_allclose(got["conditional_mean"], want["mean"], rtol=1e-6)
+    assert_allclose(got["conditional_pearson_resid"], want["pearson"], atol=1e-6)
+    assert len(got) - model.n_parameters == want["df"][0]
+
+    for block in model.random:
+        ranef = pd.read_csv(fits / case / f"modes-{block.cluster}.csv", index_col=0)
+        modes = modes_of(records, model, block)
+        assert_allclose(modes.set_axis(modes.index.astype(str)).loc[ranef.index.astype(str)], ranef, atol=1e-6)
+
+
+@pytest.mark.parametrize("folder", ["default", "csv"])
+def test_a_loop_gives_records_and_a_row_of_estimates_for_every_fit(loop, folder):
+    study, by = loop / folder, ["scenario", "replicate"]
+    names = dict.fromkeys([*by, "error"], Role.LABEL) | dict.fromkeys(["converged", "n_records"], Role.NUMBER)
+    assert [tuple(row.values()) for row in open_source(study / "estimates").read(names).to_pylist()] == [
+        ("b", 1, "no luck", False, 0),
+        ("a", 1, None, True, 59),
+        ("a", 2, None, True, 58),
+        ("a", 3, None, True, 57),
+        ("a", 4, "it broke", False, 0),
+        ("a", 5, None, False, 57),
+    ]
+    files = sorted((study / "records").iterdir())
+    held = [set(open_source(file).read({"replicate": Role.LABEL})["replicate"].to_pylist()) for file in files]
+    assert held == [{1, 2}, {3, 5}]
+
+    estimates = open_source(study / "estimates", gaps=True)
+    got = fr.summarize(study / "records", study / "model.toml", "conditional", by=by, estimates=estimates)
+    want = pd.read_csv(loop / "expected.csv").query("folder == @folder")
+    assert_allclose(got["pearson_chi2"][:3], want.chi2, rtol=1e-8)
+    assert got["df"][:3].to_pylist() == list(want.df)
+
+
+@pytest.mark.parametrize("folder", ["default", "csv"])
+def test_kept_columns_follow_the_fitted_rows(loop, folder):
+    roles = {"row_name": Role.LABEL, "visit": Role.VALUE, "site": Role.LABEL}
+    kept = open_source(loop / folder / "records").read(roles)[:3].to_pydict()
+    assert kept == {"row_name": [2, 3, 4], "visit": [4, 3, 2], "site": ['a "b", c', "x ", "NA"]}
+    assert fr.load_model(loop / folder / "model.toml").order == "visit"
+
+
+def test_csv_keeps_every_digit(loop):
+    for name, column in [("records", "fixed"), ("estimates", "sd_g_intercept")]:
+        a, b = (open_source(loop / f / name, gaps=True).read({column: Role.NUMBER}) for f in ("default", "csv"))
+        assert a.to_pydict() == b.to_pydict()
+
+
+REFUSALS = {
+    "weights": "multiply the log-likelihood",
+    "counted": "multiply the log-likelihood",
+    "family": "truncated_poisson family is not supported",
+    "link": "cauchit link is not supported",
+    "inflation": "random effects in ziformula",
+    "hurdle": "count families only",
+    "terms": "20 terms, and at most 16",
+    "class": "cannot export a lm",
+    "column": "no plain column 'site'",
+    "model": "Give each model its own folder",
+    "labels": "single named values",
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_refusals(loop, case):
+    assert REFUSALS[case] in pd.read_csv(loop / "refusals.csv", index_col=0).messages[case]
+    assert not (loop / "no").exists()
