@@ -14,7 +14,8 @@ from fastresid.errors import FailedGroupsWarning
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_TARGETS = "conditional, typical or marginal."
+Keep = Annotated[list[str] | None, Option(metavar="COLUMN", help="Further columns to copy to the result.")]
+_TARGETS = "conditional, typical, marginal, loo or sequential."
 RATIO_NOTE = (
     "dispersion is pearson_chi2 / df. It describes and does not test: the conditional ratio falls below 1 in correct "
     "models."
@@ -58,12 +59,16 @@ def residuals(
     target: Annotated[list[str], Option(metavar="T", help=_TARGETS)],
     kind: Annotated[
         list[str] | None,
-        Option(metavar="K", help="mean, variance, response, pearson or deviance.  [default: mean,response,pearson]"),
+        Option(
+            metavar="K",
+            help="mean, variance, response, pearson, deviance or quantile.  [default: mean,response,pearson]",
+        ),
     ] = None,
-    keep: Annotated[list[str] | None, Option(metavar="COLUMN", help="Further columns to copy to the result.")] = None,
+    keep: Keep = None,
     by: o.By = None,
     estimates: o.Estimates = None,
     output: o.Output = None,
+    seed: o.Seed = 0,
     device: o.Device = "auto",
     threads: o.Threads = None,
     encoding: o.Encoding = None,
@@ -74,7 +79,7 @@ def residuals(
     from fastresid.diagnostics.residuals import DEFAULT_KINDS, stream_residuals
     from fastresid.engine.job import Job
 
-    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding)
+    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
     kinds = o.listed(kind) or DEFAULT_KINDS
     stream_residuals(job, o.listed(target) or [], kinds, o.listed(keep), lambda tables: _emit(output, tables))
 
@@ -92,6 +97,7 @@ def summarize(
     by: o.By = None,
     estimates: o.Estimates = None,
     output: o.Output = None,
+    seed: o.Seed = 0,
     device: o.Device = "auto",
     threads: o.Threads = None,
     encoding: o.Encoding = None,
@@ -103,11 +109,35 @@ def summarize(
     from fastresid.diagnostics.totals import NO_RECORDS
 
     shared = {"by": o.listed(by), "estimates": estimates, "device": device, "threads": threads, "encoding": encoding}
-    table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, **shared)
+    table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
     deliver(table, output, [*target_notes(table), RATIO_NOTE])
     if per_cluster:  # a cluster with no usable record is no failure of its group
         table = table.filter([status != NO_RECORDS for status in table["status"].to_pylist()])
     warn_of_status(table, o.listed(by))
 
 
-COMMANDS = (residuals, summarize)
+def simulate(
+    records: o.Records,
+    model: o.Model,
+    draws: Annotated[int, Option(metavar="N", help="How many times to simulate each record.")] = 100,
+    clusters: Annotated[str, Option(metavar="new|same", help="Draw random effects afresh, or keep the modes.")] = "new",
+    keep: Keep = None,
+    by: o.By = None,
+    estimates: o.Estimates = None,
+    output: o.Output = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    encoding: o.Encoding = None,
+) -> None:
+    """Outcomes simulated from the model."""
+    o.own_process(device, threads)
+    o.check_outputs([*records, *(estimates or []), model], output)
+    from fastresid.diagnostics.simulate import stream_draws
+    from fastresid.engine.job import Job
+
+    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
+    stream_draws(job, draws, clusters, o.listed(keep), lambda tables: _emit(output, tables))
+
+
+COMMANDS = (residuals, summarize, simulate)

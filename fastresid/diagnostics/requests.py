@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from fastresid.engine.integrate import NODES
+from fastresid.engine.targets import HELD_OUT
 from fastresid.errors import FastresidError, choose, names
 from fastresid.kernels.families import FAMILIES
 from fastresid.model.glmm import GLMM
@@ -10,8 +12,10 @@ TARGETS = {
     "conditional": "at each cluster's estimated random effects: how well the observed clusters are fitted",
     "typical": "at random effects of zero: how far records lie from the typical cluster",
     "marginal": "averaged over the random effects: how well a new cluster is predicted",
+    "loo": "given the cluster's other records: whether a record surprises, without its own pull on its cluster",
+    "sequential": "given the cluster's earlier records: under the model, its quantile residuals are independent N(0, 1)",
 }
-KINDS = ("mean", "variance", "response", "pearson", "deviance")
+KINDS = ("mean", "variance", "response", "pearson", "deviance", "quantile")
 
 
 def column_name(target: str, kind: str) -> str:
@@ -30,8 +34,29 @@ def check_targets(model: GLMM, target: str | Sequence[str] | None) -> list[str]:
             )
         if name == "individual":
             raise FastresidError("For a GLMM, the individual prediction is called 'conditional'. Use that name.")
-        choose("target", name, TARGETS)
+        if choose("target", name, TARGETS) in HELD_OUT:
+            if reason := lacks_held_out(model):
+                raise FastresidError(f"The {name} target needs {reason}. Use the conditional or marginal target.")
+            require_distribution(model, f"{name} predictions")
     return targets
+
+
+def lacks_held_out(model: GLMM) -> str | None:
+    """What the loo and sequential targets need that this model lacks, if anything."""
+    if len(model.factors) > 1:
+        return f"one grouping factor, and the model has {len(model.factors)}"
+    terms = sum(len(block.terms) for block in model.random)
+    if terms > max(NODES) and (model.family, model.link) != ("gaussian", "identity"):
+        return f"at most {max(NODES)} random terms, and the model has {terms}"
+    return None
+
+
+def require_distribution(model: GLMM, what: str) -> None:
+    if model.weights and FAMILIES[model.family].weight_power is None:
+        raise FastresidError(
+            f"The weights in {model.weights!r} give a {model.family} outcome a variance but no distribution, so there "
+            f"are no {what}. Remove them from the model, or use Pearson residuals."
+        )
 
 
 def lacks(model: GLMM, target: str, kind: str) -> str | None:
@@ -50,6 +75,8 @@ def check_kinds(model: GLMM, targets: Sequence[str], kind: str | Sequence[str]) 
     kinds = [choose("kind", name, KINDS) for name in names(kind)]
     if not kinds:
         raise FastresidError(f"Name a kind: {', '.join(KINDS)}.")
+    if "quantile" in kinds:
+        require_distribution(model, "quantile residuals")
     for target in targets:
         for name in kinds:
             if reason := lacks(model, target, name):

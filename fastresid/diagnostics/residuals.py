@@ -29,6 +29,7 @@ def residuals(
     by: str | Sequence[str] | None = None,
     estimates: Any = None,
     keep: str | Sequence[str] | None = None,
+    seed: int = 0,
     device: Any = None,
     threads: int | None = None,
     encoding: str | None = None,
@@ -36,15 +37,16 @@ def residuals(
     """Means, variances and residuals of each record, in input order.
 
     records: a file, folder or glob, a dict of arrays, or anything with the Arrow stream interface.
-    target: conditional, typical or marginal; one or several.
-    kind: mean, variance, response, pearson or deviance; one or several.
+    target: conditional, typical, marginal, loo or sequential; one or several.
+    kind: mean, variance, response, pearson, deviance or quantile; one or several.
     by: columns that divide the records into separately fitted groups, such as replicates.
     estimates: a table with a row for each group, holding the parameters that the model names.
     keep: further columns to copy to the result.
+    seed: of the numbers that randomise quantile residuals, and order a cluster's records where `order` does not.
 
     Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding)
+    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
     return stream_residuals(job, target, kind, keep, pa.concat_tables)
 
 
@@ -63,13 +65,13 @@ def stream_residuals(
     """`finish` of the pieces of the result."""
     targets = check_targets(job.model, target)
     kinds = check_kinds(job.model, targets, kind)
-    job = dataclasses.replace(job, keep=names(keep))
+    job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails="quantile" in kinds)
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
         results = {}
         for name in targets:
-            values, invalid = evaluate(batch, name, kinds)
+            values, invalid, _ = evaluate(batch, name, kinds)
             refuse_alone(batch, name, invalid)
             batch.fail(invalid)
             results |= {column_name(name, k): values[k] for k in kinds}
@@ -78,23 +80,29 @@ def stream_residuals(
     return stream.run(job, work, lambda pieces: finish(warn_of_failures(pieces)))
 
 
-def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
-    """The batch's rows with their results, which are null where a record was not used or its group failed."""
-    n, valid = len(batch.table), None
+def result_columns(batch: Batch, results: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+    """Results over the batch's rows: null where a record was not used or its group failed. Leading axes are stacked."""
+    n, present = len(batch.table), None
     if batch.rows is not None or np.any(batch.status != OK):
         present = np.zeros(n, bool)
         present[slice(None) if batch.rows is None else batch.rows] = batch.groups.spread(batch.status[batch.live] == OK)
-        valid = pa.py_buffer(np.packbits(present, bitorder="little"))
 
     def column(values: np.ndarray) -> pa.Array:
         if batch.rows is not None:
-            values, used = np.zeros(n), values
-            values[batch.rows] = used
-        return pa.Array.from_buffers(pa.float64(), n, [valid, pa.py_buffer(np.ascontiguousarray(values))])
+            values, used = np.zeros((*values.shape[:-1], n)), values
+            values[..., batch.rows] = used
+        valid = (
+            None if present is None else pa.py_buffer(np.packbits(np.resize(present, values.size), bitorder="little"))
+        )
+        return pa.Array.from_buffers(pa.float64(), values.size, [valid, pa.py_buffer(np.ascontiguousarray(values))])
 
-    columns = {"row": pa.arange(batch.start, batch.start + n)}
+    return {name: column(values) for name, values in results.items()}
+
+
+def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
+    columns = {"row": pa.arange(batch.start, batch.start + len(batch.table))}
     columns |= {name: batch.table[name] for name in copied_columns(batch.job)}
-    return pa.table(columns | {name: column(values) for name, values in results.items()})
+    return pa.table(columns | result_columns(batch, results))
 
 
 def failures(batch: Batch) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Pearson statistics, deviance and prediction error, by group or by cluster."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from fastresid.engine.labels import clean_labels
 from fastresid.engine.modes import Modes, conditional_modes
 from fastresid.engine.partition import Partition
 from fastresid.engine.targets import evaluate, refuse_alone
-from fastresid.errors import FastresidError, choose
+from fastresid.errors import FastresidError, choose, names
 from fastresid.model.files import ModelLike
 
 DEFAULT_TARGETS = ("conditional", "marginal")
@@ -35,6 +36,7 @@ def summarize(
     estimates: Any = None,
     df_rule: str | None = None,
     per_cluster: bool = False,
+    seed: int = 0,
     device: Any = None,
     threads: int | None = None,
     encoding: str | None = None,
@@ -48,7 +50,8 @@ def summarize(
 
     The other arguments are those of `residuals`. `status` is "ok", or says why a row has no result.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding)
+    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = dataclasses.replace(job, ordered="sequential" in names(target))
     summary = Summary(job, target, df_rule)
     if per_cluster:
         if not job.model.random:
@@ -83,7 +86,7 @@ class Summary:
     def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
         """The sums over each partition, and each group's status under this target."""
         kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job.model, target, "deviance") is None)
-        values, invalid = evaluate(batch, target, kinds, modes)
+        values, invalid, _ = evaluate(batch, target, kinds, modes)
         optional = not self.named and target == "marginal"
         if not optional:
             refuse_alone(batch, target, invalid)

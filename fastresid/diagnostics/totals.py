@@ -27,7 +27,7 @@ class Totals(NamedTuple):
     def of(batch: Batch, sums: dict[str, np.ndarray], statuses: dict[str, np.ndarray]) -> "Totals":
         sums = sums | {"n_missing": batch.n_missing, "n_records": batch.all_groups.sizes - batch.n_missing}
         constants = {key: values for key, values in parameter_counts(batch).items() if values is not None}
-        return Totals(batch.labels, sums, constants, statuses | {"group": batch.status})
+        return Totals(batch.labels, sums, constants, statuses | {"group": batch.status.copy()})
 
     def status(self, key: str) -> np.ndarray:
         """The group's own fault, or else its lack of records, or else the status under `key`."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from fastresid.engine.design import Levels
 from fastresid.engine.job import Job
+from fastresid.engine.keys import Keys
 from fastresid.engine.labels import describe
 from fastresid.engine.partition import Partition
 from fastresid.kernels.families import Data
@@ -34,7 +35,7 @@ class Grouping:
         return self.columns.take(self.clusters.first)
 
     def shift(self, modes: np.ndarray) -> np.ndarray:
-        """What modes of shape (terms, clusters) add to each record's predictor."""
+        """What effects of shape (terms, ..., clusters) add to each record's predictor."""
         parts = map(self.clusters.spread, modes)
         return functools.reduce(np.add, (b if z is None else z * b for z, b in zip(self.z, parts, strict=True)))
 
@@ -59,6 +60,18 @@ class Batch:
     eta: np.ndarray  # the fixed predictor
     factors: list[Grouping]
     doubts: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # supplied modes: how many, and the first
+    before: int = 0  # rows of the first group that earlier batches held
+    unfinished: bool = False  # whether the next batch goes on with this one's group
+
+    @functools.cached_property
+    def keys(self) -> Keys:
+        return Keys(self)
+
+    @functools.cached_property
+    def distribution(self) -> Data:
+        """The data with any weights absorbed into the family's parameter."""
+        d, power = self.data, self.job.family.weight_power
+        return d if d.weights is None or power is None else d._replace(scale=d.scale * d.weights**power, weights=None)
 
     @property
     def n(self) -> int:

@@ -21,11 +21,15 @@ from fastresid.model.terms import term_name
 
 def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
     model, family = job.model, job.family
-    y = cells.numbers(model.outcome, f"a {family} outcome", outcome_rule(model))
+    y = cells.numbers(model.outcome, f"a {family} outcome", outcome_rule(model)) if job.observed else np.zeros(cells.n)
     trials = weights = None
     if model.trials:
         trials = cells.numbers(model.trials, "a number of trials", COUNT)
         cells.forbid(y > trials, model.outcome, f"successes cannot exceed the trials in {model.trials!r}")
+        if job.tails:
+            cells.forbid(
+                trials > family.max_trials, model.trials, f"{family} quantiles allow {family.max_trials:,} trials"
+            )
         if not trials.all():  # 0 of 0 is no proportion
             cells.leave_out((trials == 0) & (y == 0))
     if model.weights:

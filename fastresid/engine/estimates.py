@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.engine.cells import as_numbers
-from fastresid.engine.labels import clean_labels, comparable, hash_labels
+from fastresid.engine.keys import hash_labels
+from fastresid.engine.labels import clean_labels, comparable
 from fastresid.errors import FastresidError
 from fastresid.io.columns import Role
 from fastresid.io.sources import Source

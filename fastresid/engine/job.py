@@ -6,6 +6,7 @@ from typing import Any
 
 from fastresid.engine.design import all_terms
 from fastresid.engine.estimates import Estimates
+from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import Runtime
 from fastresid.errors import FastresidError, names, suggest
 from fastresid.io.columns import Role
@@ -45,7 +46,11 @@ class Job:
     by: list[str]
     estimates: Estimates | None
     runtime: Runtime
+    seed: int = 0
     keep: Sequence[str] = ()
+    observed: bool = True  # whether the outcome is read
+    tails: bool = False  # whether tail probabilities are needed
+    cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
     ordered: bool = False  # whether the model's `order` column is needed
     lenient: bool = False  # whether a bad value fails its group alone, and does not refuse the input
 
@@ -58,10 +63,12 @@ class Job:
         device: Any = None,
         threads: int | None = None,
         encoding: str | None = None,
+        seed: int = 0,
     ) -> "Job":
         model, groups = as_model(model), names(by)
         source = open_source(records, encoding=encoding)
-        return Job(source, model, groups, read_estimates(estimates, model, groups, encoding), Runtime(device, threads))
+        table, seed = read_estimates(estimates, model, groups, encoding), whole_number("seed", seed, 0, 2**64 - 1)
+        return Job(source, model, groups, table, Runtime(device, threads), seed)
 
     @property
     def family(self) -> Family:
@@ -90,7 +97,7 @@ class Job:
                 raise FastresidError(f"No column {name!r} in the estimates or the records. {suggest(name, known)}")
         if model.order and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
-        numbers = [model.outcome, model.trials, model.weights, model.offset, *parameters]
+        numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]
         numbers += [model.fixed] if isinstance(model.fixed, str) else []
         numbers += [name for block in model.random for name in block.modes or ()]
         numbers += [part.column for part in parts if part.level is None]

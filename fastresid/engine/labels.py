@@ -1,9 +1,7 @@
 """Labels as text, so that they match and hash alike whatever type a file gave them."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -56,29 +54,3 @@ def comparable(labels: Any, other: pa.DataType) -> pa.Array:
 def describe(labels: pa.Table, row: int) -> str:
     """`scenario=a, replicate=3`."""
     return ", ".join(f"{name}={label_text(labels[name][row : row + 1])[0].as_py()}" for name in labels.column_names)
-
-
-def mix(x: np.ndarray) -> np.ndarray:
-    """Scrambles uint64 values one to one, with the constants of SplitMix64 (Steele, Lea and Flood 2014)."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x ^= x >> 30
-    x *= np.uint64(0xBF58476D1CE4E5B9)
-    x ^= x >> 27
-    x *= np.uint64(0x94D049BB133111EB)
-    x ^= x >> 31
-    return x
-
-
-def hash_labels(columns: Sequence[Any], n: int) -> np.ndarray:
-    """A uint64 for each row, from the text of its labels."""
-    total = np.zeros(n, np.uint64)
-    for column in columns if n else ():
-        text = label_text(column).fill_null("\0").cast(pa.large_string())
-        bounds = np.frombuffer(text.buffers()[1], np.int64)[text.offset : text.offset + n + 1]
-        data = np.frombuffer(text.buffers()[2] or b"", np.uint8)[bounds[0] : bounds[-1]]
-        bounds = bounds - bounds[0]
-        place = np.arange(len(data)) - np.repeat(bounds[:-1], np.diff(bounds))
-        running = np.zeros(len(data) + 1, np.uint64)
-        np.cumsum(mix((place << 8 | data).view(np.uint64)), out=running[1:])
-        total = mix(total + np.diff(running[bounds]))
-    return total

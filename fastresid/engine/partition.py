@@ -131,19 +131,35 @@ class Partition:
         return self.codes[rows]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """A value per part, repeated for its records."""
+        """A value per part, repeated for its records. Here and below, records and parts are on the last axis."""
         if self.grouped:
-            return values if self.count == self.n else np.repeat(values, self.sizes)
-        return values.take(self.codes)
+            return values if self.count == self.n else np.repeat(values, self.sizes, axis=-1)
+        return values.take(self.codes, axis=-1)
+
+    def reduce(self, operation: np.ufunc, values: np.ndarray, dtype: Any = None) -> np.ndarray:
+        if not self.n:
+            return values.astype(dtype or values.dtype)
+        if self.order is None:
+            return operation.reduceat(values, self.first, axis=-1, dtype=dtype)
+        return operation.reduceat(values[..., self.order], np.cumsum(self.sizes) - self.sizes, axis=-1, dtype=dtype)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        if self.grouped and self.n:
-            return np.add.reduceat(values, self.first, dtype=np.float64)
+        if self.grouped or values.ndim > 1:
+            return self.reduce(np.add, values, np.float64)
         return np.bincount(self.codes, values, self.count)
 
     def max(self, values: np.ndarray) -> np.ndarray:
-        ordered = values if self.order is None else values[self.order]
-        return np.maximum.reduceat(ordered, np.cumsum(self.sizes) - self.sizes) if self.n else values
+        return self.reduce(np.maximum, values)
+
+    def repeated(self, times: int) -> "Partition":
+        """For the records laid end to end that many times, with parts of their own each time."""
+
+        def shifted(values: np.ndarray, step: int) -> np.ndarray:
+            return (values + step * np.arange(times, dtype=values.dtype)[:, None]).ravel()
+
+        codes = None if self._run_codes is None else shifted(self._run_codes, self.count)
+        bounds = np.append(shifted(self._bounds[:-1], self.n), self.n * times)
+        return Partition(bounds, codes, shifted(self.first, self.n))
 
     def constant(self, values: np.ndarray) -> np.ndarray:
         """Whether each record has the value of its part's first record."""

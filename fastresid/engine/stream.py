@@ -4,8 +4,8 @@ Batches are cut between clusters if possible, else between groups, else not at a
 checks it as the rows go by, and gives way to the next if it does not hold.
 """
 
+import collections
 import contextlib
-import enum
 import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -15,16 +15,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.batch import OK, Batch
+from fastresid.engine.batch import Batch
 from fastresid.engine.bind import bind
 from fastresid.engine.design import Levels, audit_levels
 from fastresid.engine.job import Job, group_parameters
-from fastresid.engine.labels import clean_labels, hash_labels, mix
+from fastresid.engine.keys import hash_labels
+from fastresid.engine.labels import clean_labels
 from fastresid.engine.layout import units_of
 from fastresid.engine.partition import changes, flat
 from fastresid.engine.resources import memory_limit
 from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.columns import Reread
+from fastresid.kernels.draws import mix
 
 T, R = TypeVar("T"), TypeVar("R")
 BLOCKS_PER_BATCH = 4
@@ -32,10 +34,7 @@ MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
 
 
-class Cut(enum.Enum):
-    CLUSTERS = "clusters"
-    GROUPS = "groups"
-    NOWHERE = "nowhere"
+WHOLE = ("nowhere",)
 
 
 class _OutOfOrder(Exception):
@@ -45,8 +44,8 @@ class _OutOfOrder(Exception):
 class _Piece(NamedTuple):
     table: pa.Table
     start: int
-    continues: bool  # its first group began in an earlier piece
-    unfinished: bool  # its last group goes on in the next
+    before: int  # rows of its group that earlier pieces held
+    unfinished: bool  # its group goes on in the next piece
     only: bool = False
 
 
@@ -60,67 +59,71 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def _boundary(table: pa.Table, keys: list[list[str]], size: int, searched: int) -> int | None:
-    """A row at which every key changes: the last within `size` rows, or else the first after `searched`."""
+def _edges(table: pa.Table, keys: list[list[str]], low: int, high: int) -> np.ndarray:
+    """The rows after `low` and up to `high` at which every key changes."""
+    window = table.slice(low, high + 1 - low)
+    differs = (functools.reduce(np.logical_or, (changes(clean_labels(c, window[c])) for c in key)) for key in keys)
+    return low + 1 + np.flatnonzero(functools.reduce(np.logical_and, differs, np.ones(len(window) - 1, bool)))
 
-    def between(low: int, high: int) -> np.ndarray:
-        window = table.slice(low, high + 1 - low)
-        differs = (functools.reduce(np.logical_or, (changes(clean_labels(c, window[c])) for c in key)) for key in keys)
-        return low + 1 + np.flatnonzero(functools.reduce(np.logical_and, differs))
 
-    if not keys:
-        return size
-    for low in () if searched else (size - size // 64, 0):
-        if len(found := between(low, size)):
-            return int(found[-1])
+def _find_cut(
+    job: Job, table: pa.Table, size: int, searched: int, split: bool, within: bool
+) -> tuple[int, bool] | None:
+    """Where a piece ends, and whether that is inside a group: near `size` if possible, else past `searched` rows.
+
+    A piece holds either whole groups or part of one, as it must if it starts `within` a group.
+    """
+    clusters = [list(blocks[0].columns) for blocks in job.model.factors]
+    near = [] if searched else [(size - size // 64, size), (0, size)]
+    if job.by:
+        for low, high in near[within:]:
+            if len(found := _edges(table, [job.by], low, high)):
+                return int(found[0 if within else -1]), False
+    for low, high in near if split else ():
+        if len(found := _edges(table, clusters, low, high)):
+            return int(found[-1]), True
     for low in range(max(searched, size), len(table) - 1, size):
-        if len(found := between(low, low + size)):
-            return int(found[0])
+        ends = [(_edges(table, [job.by], low, low + size), False)] if job.by else []
+        ends += [(_edges(table, clusters, low, low + size), True)] if split else []
+        if first := min(((int(found[0]), inside) for found, inside in ends if len(found)), default=None):
+            return first
     return None
 
 
-def _refuse_if_too_large(job: Job, rows: int, size: int, cut: Cut) -> None:
+def _refuse_if_too_large(job: Job, rows: int, size: int, cut: str) -> None:
     need, limit = size + rows * _BYTES_PER_RECORD, memory_limit()
     if rows > MAX_BATCH or need > limit:
-        order = ", ".join(job.by + job.model.cluster_columns) or "cluster"
-        cause = "are not in order" if cut is Cut.NOWHERE else "of one group cannot be split"
+        order = ", ".join(job.by + job.model.cluster_columns)
+        remedy = f"Sort them by {order}" if cut == "nowhere" and order and len(job.cuts) > 1 else "Split them"
         raise FastresidError(
-            f"The records {cause}, so {rows:,} or more must be held at once. That needs {need / 1e9:.1f} GB, and the "
-            f"limits are {limit / 1e9:.1f} GB and {MAX_BATCH:,} records. Sort them by {order}, or ask for more memory."
+            f"{rows:,} or more records must be held at once. That needs {need / 1e9:.1f} GB, and the limits are "
+            f"{limit / 1e9:.1f} GB and {MAX_BATCH:,} records. {remedy}, or ask for more memory."
         )
 
 
-def _pieces(job: Job, cut: Cut) -> Iterator[_Piece]:
+def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
     size = BLOCKS_PER_BATCH * job.runtime.block
-    clusters = [list(blocks[0].columns) for blocks in job.model.factors]
-    held, start, searched, continues = None, 0, 0, False
+    held, start, searched, before = None, 0, 0, 0
     for table in _ahead(job.source.tables(job.columns())):
         held = table if held is None or not len(held) else pa.concat_tables([held, table])
-        while len(held) > size and cut is not Cut.NOWHERE:
-            # Groups end first, since one that fits in a batch is never split.
-            window = held.slice(0, max(searched, size) + 1) if cut is Cut.CLUSTERS else held
-            at = _boundary(window, [job.by], size, searched) if job.by else None
-            unfinished = at is None and cut is Cut.CLUSTERS
-            if unfinished:
-                at = _boundary(held, clusters, size, searched)
-                end = (
-                    _boundary(held.slice(0, (at or len(held)) + 1), [job.by], size, max(searched, 1))
-                    if job.by
-                    else None
-                )
-                at, unfinished = (end, False) if end else (at, True)
-            if at is None:
+        while len(held) > size and cut != "nowhere":
+            found = _find_cut(job, held, size, searched, cut == "clusters", before > 0)
+            if found is None:
                 searched = len(held) - 1
                 break
-            yield _Piece(held.slice(0, at), start, continues, unfinished)
-            held, start, searched, continues = held.slice(at), start + at, 0, unfinished
+            at, inside = found
+            yield _Piece(held.slice(0, at), start, before, inside)
+            held, start, searched, before = held.slice(at), start + at, 0, (before + at) * inside
         if len(held) > size:
-            rows = job.source.count_rows() if cut is Cut.NOWHERE else None
-            _refuse_if_too_large(job, rows or len(held), held.nbytes * (rows or len(held)) // len(held), cut)
+            rows = (cut == "nowhere" and job.source.count_rows()) or len(held)
+            _refuse_if_too_large(job, rows, table.nbytes * rows // max(len(table), 1), cut)
     assert held is not None
     if not start and not len(held):
         raise FastresidError(f"There are no records in {job.source.description}.")
-    yield _Piece(held, start, continues, False, only=not start)
+    if before and job.by and len(ends := _edges(held, [job.by], 0, len(held))):
+        yield _Piece(held.slice(0, ends[0]), start, before, False)
+        held, start, before = held.slice(ends[0]), start + int(ends[0]), 0
+    yield _Piece(held, start, before, False, only=not start)
 
 
 class _Seen:
@@ -170,55 +173,46 @@ def _keys(labels: pa.Table) -> np.ndarray:
 class _Trace(NamedTuple):
     """What the order checks need of a finished batch."""
 
-    groups: np.ndarray
-    head: list[np.ndarray]  # for each factor, the clusters of the first group, if that began earlier
-    tail: list[np.ndarray]  # and of the last group, if that is left unfinished
+    groups: np.ndarray  # keys of the groups that begin in it
+    clusters: list[np.ndarray]  # for each factor, if the batch is part of a group
+    unfinished: bool
     levels: Levels
     doubts: list[tuple[int, str]]
 
 
-def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Piece, _Trace, T]:
+def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, T]:
     batch = bind(job, piece.table, piece.start)
-    ends = [0] * piece.continues + [len(batch.status) - 1] * piece.unfinished
+    batch.before, batch.unfinished = piece.before, piece.unfinished
+    partial = bool(piece.before or piece.unfinished)
     if not piece.only and not batch.all_groups.grouped:
         raise _OutOfOrder
-    if piece.unfinished and batch.factors and batch.n:  # spare the work that a later batch would prove wasted
+    if partial and batch.factors and batch.n:  # spare the work that a later batch would prove wasted
         units = units_of([factor.clusters for factor in batch.factors], batch.groups)
         if units is batch.groups or not units.grouped:
             raise _OutOfOrder
-    bound = batch.status[ends]
+    bound = batch.status[0]
     result = work(batch)
-    if np.any(batch.status[ends] != bound) or (job.lenient and np.any(bound != OK)):
+    if partial and batch.status[0] != bound:
         raise _OutOfOrder  # a group fails whole, so its other batches cannot stand
-
-    def clusters(group: int) -> list[np.ndarray]:
-        if len(batch.status) == 1:
-            return [_keys(factor.labels) for factor in batch.factors]
-        return [_keys(f.labels.filter(batch.live[batch.groups.at(f.clusters.first)] == group)) for f in batch.factors]
-
-    head = clusters(0) if piece.continues else []
-    tail = clusters(ends[-1]) if piece.unfinished and not (piece.continues and len(batch.status) == 1) else []
-    groups = _keys(batch.labels)[int(piece.continues) :]
-    return piece._replace(table=None), _Trace(groups, head, tail, batch.levels, batch.doubts), result
+    clusters = [_keys(factor.labels) for factor in batch.factors if partial]
+    return _Trace(
+        _keys(batch.labels)[bool(piece.before) :], clusters, piece.unfinished, batch.levels, batch.doubts
+    ), result
 
 
-def _results(job: Job, work: Callable[[Batch], T], cut: Cut, levels: Levels | None) -> Generator[T, None, None]:
-    groups, clusters = _Seen(), [_Seen() for _ in job.model.factors]
+def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | None) -> Generator[T, None, None]:
+    groups, clusters = _Seen(), collections.defaultdict[int, _Seen](_Seen)
     seen: Levels = {} if levels is None else levels
     doubts = []
     large = 2 * BLOCKS_PER_BATCH * job.runtime.block
-    for piece, trace, result in job.runtime.stream(
+    for trace, result in job.runtime.stream(
         functools.partial(_work, job, work), _pieces(job, cut), lambda piece: piece.only or len(piece.table) > large
     ):
         groups.add(trace.groups)
-        for known, keys in zip(clusters, trace.head, strict=False):
-            known.add(keys)
-        if trace.tail or not piece.unfinished:
-            for known in clusters:
-                known.check()
-            clusters = [_Seen() for _ in clusters]
-        for known, keys in zip(clusters, trace.tail, strict=False):
-            known.add(keys)
+        for k, keys in enumerate(trace.clusters):
+            clusters[k].add(keys)
+        while clusters and not trace.unfinished:
+            clusters.popitem()[1].check()
         for column, found in trace.levels.items():
             seen.setdefault(column, {}).update(found)
         doubts += trace.doubts
@@ -226,10 +220,14 @@ def _results(job: Job, work: Callable[[Batch], T], cut: Cut, levels: Levels | No
     groups.check()
     if levels is None:
         audit_levels(job.model, seen)
+    warn_of_doubts(doubts)
+
+
+def warn_of_doubts(doubts: list[tuple[int, str]]) -> None:
     if doubts:
         warnings.warn(
-            f"The supplied modes of {sum(count for count, _ in doubts):,} clusters (first: {doubts[0][1]}) are far from "
-            "stationary under this model, and were used as given. Check the estimates, or remove `modes` to solve them.",
+            f"The supplied modes of {sum(count for count, _ in doubts):,} clusters (first: {doubts[0][1]}) are far "
+            "from stationary, and were used as given. Check the estimates, or remove `modes` to solve for them.",
             FastresidWarning,
             stacklevel=2,
         )
@@ -241,7 +239,8 @@ def run(job: Job, work: Callable[[Batch], T], finish: Callable[[Iterator[T]], R]
     Given `levels`, the factor levels that occur are gathered there for the caller to audit.
     """
     constants = any(not job.estimated(name) for name in group_parameters(job.model))  # checked a group at a time
-    for cut in [Cut.CLUSTERS] * (not constants) + [Cut.GROUPS] * bool(job.by) + [Cut.NOWHERE]:
+    possible = {"clusters": not constants, "groups": bool(job.by), "nowhere": True}
+    for cut in filter(possible.get, job.cuts):
         with contextlib.suppress(_OutOfOrder):
             while True:
                 with contextlib.suppress(Reread), contextlib.closing(_results(job, work, cut, levels)) as results:

@@ -1,12 +1,13 @@
 """Families: the distribution of an outcome given its mean."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
+from fastresid.kernels import tails
 from fastresid.kernels.links import POSITIVE, REAL, UNIT, Mean, Range
-from fastresid.kernels.special import LOG_ROOT_2PI, divergence, log, log1p, log_add, stirling
+from fastresid.kernels.special import LOG_ROOT_2PI, divergence, log, log1p, log_add, mills, stirling
 
 
 class Data(NamedTuple):
@@ -23,6 +24,16 @@ class Data(NamedTuple):
         return 1.0 if self.trials is None else self.trials
 
 
+class Source(Protocol):
+    """Independent draws, one for each record."""
+
+    def normal(self) -> Any: ...
+    def gamma(self, shape: Any) -> Any: ...
+    def beta(self, a: Any, b: Any) -> tuple[Any, Any]: ...  # with its complement
+    def poisson(self, mean: Any) -> Any: ...
+    def binomial(self, n: Any, p: Any, comp: Any) -> Any: ...
+
+
 class Family:
     name: ClassVar[str]
     means: ClassVar[Range]
@@ -30,6 +41,9 @@ class Family:
     link: ClassVar[str | None] = "log"  # the default, if packages agree on one
     discrete: ClassVar[bool] = True
     has_deviance: ClassVar[bool] = True  # `log_ratio` is then minus half the scaled unit deviance
+    additive: ClassVar[bool] = False  # a sum of outcomes has this distribution too, at the summed mean
+    weight_power: ClassVar[float | None] = None  # a weight w multiplies the parameter by w to this power, if at all
+    max_trials: ClassVar[float] = float("inf")  # for tail probabilities
 
     def __repr__(self) -> str:
         return self.name
@@ -52,6 +66,12 @@ class Family:
 
     def log_constant(self, d: Data) -> Any:
         """The part of the log density that is free of the mean. Zero for a count of 0."""
+        raise NotImplementedError
+
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        raise NotImplementedError
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
         raise NotImplementedError
 
 
@@ -93,6 +113,7 @@ def _share(a: Any, b: Any) -> Mean:
 
 class Gaussian(Family):
     name, means, parameter, link, discrete = "gaussian", REAL, "sigma", "identity", False
+    weight_power = -0.5
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return d.scale * d.scale * jnp.ones_like(mu)
@@ -102,6 +123,12 @@ class Gaussian(Family):
 
     def log_constant(self, d: Data) -> Any:
         return -LOG_ROOT_2PI - log(d.scale)
+
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        return d.y < m.mu, d.scale * mills(jnp.abs(d.y - m.mu) / d.scale)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return mu + d.scale * source.normal()
 
 
 class Binomial(Family):
@@ -121,9 +148,18 @@ class Binomial(Family):
     def log_constant(self, d: Data) -> Any:
         return 0.0 if d.trials is None else _binomial_peak(d.y, d.n - d.y)
 
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        if d.trials is None:
+            return jnp.broadcast_to(d.y == 0, m.mu.shape), jnp.zeros_like(m.mu)
+        return tails.count_tail(d.y, d.n - d.y, m.mu, m.comp, trials=True)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.binomial(d.n, mu, comp)
+
 
 class Poisson(Family):
     name, means = "poisson", POSITIVE
+    additive = True
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu
@@ -133,6 +169,12 @@ class Poisson(Family):
 
     def log_constant(self, d: Data) -> Any:
         return _poisson_peak(d.y)
+
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        return tails.poisson_tail(d.y, m.mu, m.log_mu)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.poisson(mu)
 
 
 class NegativeBinomial2(Family):
@@ -152,6 +194,12 @@ class NegativeBinomial2(Family):
     def log_constant(self, d: Data) -> Any:
         return _binomial_peak(d.y, d.scale) - log1p(d.y / d.scale)
 
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        return tails.count_tail(d.y, d.scale, *_share(m.mu, d.scale)[:2], trials=False)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.poisson(mu / d.scale * source.gamma(d.scale))
+
 
 class NegativeBinomial1(Family):
     name, means, parameter, has_deviance = "nbinom1", POSITIVE, "alpha", False
@@ -167,9 +215,16 @@ class NegativeBinomial1(Family):
     def log_constant(self, d: Data) -> Any:
         return -log(jnp.maximum(d.y, 1.0))
 
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        return tails.count_tail(d.y, jnp.maximum(m.mu / d.scale, 1e-100), *_share(d.scale, 1.0)[:2], trials=False)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.poisson(d.scale * source.gamma(mu / d.scale))
+
 
 class Gamma(Family):
     name, means, parameter, link, discrete = "gamma", POSITIVE, "shape", None, False
+    weight_power = 1.0
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu * mu / d.scale
@@ -182,6 +237,13 @@ class Gamma(Family):
 
     def log_constant(self, d: Data) -> Any:
         return _poisson_peak(d.scale) + log(d.scale / d.y)
+
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        lower, ratio = tails.beta_tail(d.scale, tails.HUGE, *_share(d.scale * d.y / m.mu, tails.HUGE)[:2])
+        return lower, ratio * d.y
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return mu / d.scale * source.gamma(d.scale)
 
 
 def _shapes(m: Mean, d: Data) -> tuple[Array, Array]:
@@ -204,9 +266,17 @@ class Beta(Family):
     def log_constant(self, d: Data) -> Any:
         return -log(d.y * (1 - d.y))
 
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        lower, ratio = tails.beta_tail(*_shapes(m, d), d.y, 1 - d.y)
+        return lower, ratio * d.y * (1 - d.y)
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.beta(mu * d.scale, comp * d.scale)[0]
+
 
 class BetaBinomial(Family):
     name, means, parameter, link, has_deviance = "betabinomial", UNIT, "precision", "logit", False
+    max_trials = 100_000
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return -mu * comp * self.curvature(d)
@@ -223,6 +293,12 @@ class BetaBinomial(Family):
 
     def log_constant(self, d: Data) -> Any:
         return _binomial_peak(d.y, d.n - d.y)
+
+    def tail(self, m: Mean, d: Data) -> tails.Tail:
+        return tails.beta_binomial_tail(d.y, d.n, *_shapes(m, d))
+
+    def draw(self, mu: Any, comp: Any, d: Data, source: Source) -> Any:
+        return source.binomial(d.n, *source.beta(mu * d.scale, comp * d.scale))
 
 
 FAMILIES: dict[str, Family] = {family.name: family() for family in Family.__subclasses__()}

@@ -53,6 +53,10 @@ class Link:
         """The mean, with derivatives that survive both tails."""
         return _mean(self, eta, exp_eta)
 
+    def limits(self, means: Range) -> bool:
+        """Whether some predictors give no mean in that range."""
+        return means in self.domains
+
     def margin(self, eta: Array, means: Range) -> Array | None:
         """How far eta lies inside the predictors that give a mean in that range; None if all do."""
         if means not in self.domains:
@@ -174,6 +178,9 @@ class Inverse(Link):
         first, second = (sum(w * c**k for w, c in zip(weights / weights.sum(), changes, strict=True)) for k in (1, 2))
         mu = (1 + first) / eta
         return mu, 1 - mu, (second - first * first) / (eta * eta)
+
+    def limits(self, means: Range) -> bool:
+        return True
 
     def margin(self, eta: Array, means: Range) -> Array | None:
         return jnp.abs(eta) if means == REAL else super().margin(eta, means)

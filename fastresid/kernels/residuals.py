@@ -7,6 +7,7 @@ from jax import Array
 
 from fastresid.kernels.families import Data, Family
 from fastresid.kernels.links import UNIT, Link
+from fastresid.kernels.quantile import quantile_residual, score, zero_probability
 
 _INVALID_MASS = 6.3613409  # normal scores beyond this hold 1e-10 of the mass
 
@@ -34,7 +35,9 @@ def needs_spread(family: Family, d: Data) -> bool:
     return not (family.has_trials and d.trials is None and d.weights is None)
 
 
-def residuals(family: Family, link: Link, kinds: tuple[str, ...], d: Data, eta: Array, sd: Any = None) -> Any:
+def residuals(
+    family: Family, link: Link, kinds: tuple[str, ...], d: Data, eta: Array, sd: Any = None, v: Any = None
+) -> Any:
     """The kinds asked for, and where the mean is invalid (None if it cannot be). With `sd`, marginal over eta."""
     margin = link.margin(eta, family.means)
     if sd is None:
@@ -44,9 +47,33 @@ def residuals(family: Family, link: Link, kinds: tuple[str, ...], d: Data, eta: 
             square = -2 * family.log_ratio(m, d) * (1.0 if d.weights is None else d.weights)
             size = jnp.sqrt(jnp.where(square > 0, square, 1.0))
             out["deviance"] = jnp.where(square > 0, jnp.sign(out["response"]) * size, out["pearson"])
+        if "quantile" in kinds:
+            out["quantile"] = quantile_residual(family, m, d, v)
+        if "zero" in kinds:
+            out["zero"] = zero_probability(family, m, d)
     else:
         spread = needs_spread(family, d) and not {"variance", "pearson"}.isdisjoint(kinds)
         mu, comp, variance = link.moments(eta, sd, spread)
         out = from_moments(family, d, mu, comp, variance if spread else None)
     invalid = None if margin is None else ~(margin > (0.0 if sd is None else _INVALID_MASS * sd))
     return {kind: out[kind] for kind in kinds}, invalid
+
+
+def from_integrals(family: Family, kinds: tuple[str, ...], d: Data, sums: dict[str, Array]) -> dict[str, Array]:
+    """The kinds asked for, from what `predictive.predict` gives."""
+    out = dict(sums)
+    if "mu" in sums:
+        out |= from_moments(family, d, sums["mu"], sums.get("comp", 1 - sums["mu"]), sums["spread"])
+    if "quantile" in kinds:
+        closed_form = "log_tail" not in sums
+        out["quantile"] = (
+            out["pearson"] if closed_form else score(sums["is_lower"], sums["log_tail"] - sums["log_total"])
+        )
+    return {kind: out[kind] for kind in kinds}
+
+
+def means(family: Family, link: Link, eta: Array) -> tuple[Array, Array | None]:
+    """The mean, and its complement if it is a probability. A draw past the valid means, one in 1e10, stays at the edge."""
+    m = link.mean(eta)
+    mu, comp = (jnp.clip(x, *family.means) for x in (m.mu, m.comp))
+    return mu, comp if family.means == UNIT else None

@@ -58,19 +58,20 @@ def log_add(a: Any, b: Any) -> Array:
 
 
 @jax.custom_jvp
-def divergence(x: Any, mean: Array, log_mean: Array) -> Array:
+def divergence(x: Any, mean: Array, log_mean: Array, log_x: Array | None = None) -> Array:
     """x log(x / mean) + mean - x, by a series where the terms cancel (Loader 2000)."""
     v = (x - mean) / jnp.where(x > 0, x + mean, 1.0)
     near = v * (x - mean + x * v * v * polynomial(v * v, [2 / k for k in range(3, 18, 2)]))
-    return jnp.where(x > 0, jnp.where(jnp.abs(v) < 0.1, near, x * (log(x) - log_mean) + mean - x), mean)
+    far = x * ((log(x) if log_x is None else log_x) - log_mean) + mean - x
+    return jnp.where(x > 0, jnp.where(jnp.abs(v) < 0.1, near, far), mean)
 
 
 @functools.partial(divergence.defjvp, symbolic_zeros=True)
 def _divergence_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    x, _, log_mean = primals
+    x, _, log_mean, _ = primals
     slopes = (jnp.where(x > 0, log(x) - log_mean, 0.0), 1.0, -x)
     value = divergence(*primals)
-    change = sum(slope * t for slope, t in zip(slopes, tangents, strict=True) if not isinstance(t, SymbolicZero))
+    change = sum(slope * t for slope, t in zip(slopes, tangents, strict=False) if not isinstance(t, SymbolicZero))
     return value, jnp.broadcast_to(change, value.shape)
 
 
@@ -104,7 +105,7 @@ stirling.defjvps(lambda dx, _, x: dx * _stirling_slope(x))
 
 
 @functools.cache
-def _mills_coefficients() -> list[float]:
+def _mills_coefficients(degree: int) -> list[float]:
     def scaled(t: float) -> float:
         x = 4 * (1 + t) / (1 - t)
         if x < 2:
@@ -112,13 +113,13 @@ def _mills_coefficients() -> list[float]:
         return (x + 4) / functools.reduce(lambda tail, k: x + k / tail, range(200, 0, -1), x)
 
     chebyshev = np.polynomial.chebyshev
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled), 21)).tolist()
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled), degree)).tolist()
 
 
-def mills(x: Array) -> Array:
-    """The normal upper tail over the normal density, for x of at least 0."""
+def mills(x: Array, degree: int = 21) -> Array:
+    """The normal upper tail over the normal density, for x of at least 0. Degree 21 gives 15 digits, and 10 gives 7."""
     r = 1 / (x + 4)
-    return r * polynomial(1 - 8 * r, _mills_coefficients())
+    return r * polynomial(1 - 8 * r, _mills_coefficients(degree))
 
 
 def normal_tails(x: Array) -> tuple[Array, Array, Array, Array]:
@@ -132,3 +133,16 @@ def normal_tails(x: Array) -> tuple[Array, Array, Array, Array]:
 def ordered(keep: Array, a: Any, b: Any) -> tuple[Array, Array]:
     """(a, b) where `keep` holds and (b, a) elsewhere."""
     return jnp.where(keep, a, b), jnp.where(keep, b, a)
+
+
+def normal_score(log_tail: Array) -> Array:
+    """The x whose upper normal tail has this logarithm, for tails up to a little over one half.
+
+    Newton steps on the log scale refine Abramowitz and Stegun's 26.2.22, so no tail is too small.
+    """
+    t = jnp.sqrt(-2 * log_tail)
+    x = t - (2.30753 + 0.27061 * t) / (1 + t * (0.99229 + 0.04481 * t))
+    for _ in range(2):
+        ratio = mills(x)
+        x += (log(ratio) - 0.5 * x * x - LOG_ROOT_2PI - log_tail) * ratio
+    return x

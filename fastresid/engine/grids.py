@@ -1,0 +1,86 @@
+"""Places the quadrature grid for a run of records, from the cluster's posterior before and after the run."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastresid.engine.job import Job
+from fastresid.engine.lanes import Ranges
+from fastresid.engine.layout import bounds_of
+from fastresid.engine.modes import Effect, solve
+from fastresid.engine.partition import Partition
+from fastresid.engine.runtime import per_record
+from fastresid.kernels.links import UNIT
+from fastresid.kernels.predictive import Frame, Record
+
+_LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
+
+
+class Normal(NamedTuple):
+    """Laplace's approximation to each task's posterior of u."""
+
+    mean: np.ndarray  # (tasks, terms)
+    covariance: np.ndarray
+
+
+def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]) -> Normal:
+    tasks, q, _ = root.shape
+    mean, covariance = np.zeros((tasks, q)), np.tile(np.eye(q), (tasks, 1, 1))
+    sizes = sum(part.high - part.low for part in given)
+    informed = np.flatnonzero(sizes)
+    lot = np.cumsum(sizes[informed]) // (16 * job.runtime.block)  # tasks may repeat records, so bound the copies
+    for chosen in np.split(informed, np.flatnonzero(np.diff(lot)) + 1) if len(informed) else ():
+        ranges = Ranges(*(np.stack(ends, axis=1)[chosen].ravel() for ends in zip(*given, strict=True)))
+        rows = (
+            slice(ranges.low[0], ranges.high[-1]) if np.all(ranges.low[1:] == ranges.high[:-1]) else ranges.positions()
+        )
+        d, eta, z = per_record(lambda x, rows=rows: x[rows], records[:3])  # type: ignore[misc]
+        parts = Partition(bounds_of(sizes[chosen]))
+        (found,) = solve(job, d, eta, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, True, True)
+        # A poor centre costs only another attempt, since the quadrature checks itself.
+        usable = np.isfinite(found["covariance"]).all(axis=(0, 1)) & np.isfinite(found["u"]).all(axis=0)
+        mean[chosen[usable]] = found["u"].T[usable]
+        covariance[chosen[usable]] = found["covariance"].transpose(2, 0, 1)[usable]
+    return Normal(mean, covariance)
+
+
+def _eigen(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values, vectors = (matrices[:, 0], np.ones_like(matrices)) if matrices.shape[1] == 1 else np.linalg.eigh(matrices)
+    return np.sqrt(np.maximum(values, 1e-15 * values[:, -1:])), vectors
+
+
+class Placement(NamedTuple):
+    """Axes on which the earlier posterior has sd 1, and on which both are uncorrelated."""
+
+    root: np.ndarray
+    origin: np.ndarray  # the later mode
+    axes: np.ndarray
+    log_determinant: np.ndarray
+    narrow: np.ndarray  # the later sd on each axis
+    earlier: np.ndarray  # the earlier mode on each axis
+    tilt: np.ndarray  # how much further a second moment's integrand reaches
+
+    @staticmethod
+    def of(job: Job, root: np.ndarray, z: np.ndarray, before: Normal, after: Normal) -> "Placement":
+        sd, vectors = _eigen(before.covariance)
+        whiten = (vectors / sd[:, None, :]).transpose(0, 2, 1)
+        narrow, rotation = _eigen(whiten @ after.covariance @ whiten.transpose(0, 2, 1))
+        axes = (vectors * sd[:, None, :]) @ rotation
+        earlier = np.einsum("tji,tjk,tk->ti", rotation, whiten, before.mean - after.mean)
+        tilt = 2 * np.abs(np.einsum("ti,tij,tjk->tk", z, root, axes)) * job.link.bends
+        tilt = np.minimum(tilt, 1.0 if job.family.means == UNIT else 50.0)
+        return Placement(root, after.mean, axes, np.log(sd).sum(axis=1), narrow, earlier, tilt)
+
+    def frame(self, nodes: int, reach: np.ndarray, tail_only: np.ndarray, moments: bool) -> Frame:
+        """`reach` is in sds. A tail's integrand lies near the later mode, however far off the earlier one is."""
+        reach, tail_only = reach[:, None], tail_only[:, None]
+        wide = np.where(tail_only, reach * reach / (reach + np.abs(self.earlier)), reach + self.tilt * moments)
+        centre, near = np.where(tail_only, 0.0, self.earlier), reach * self.narrow
+        scale = _LINEAR * np.minimum(self.narrow, 1.0)
+        first, last = (
+            np.arcsinh(np.minimum(centre - wide, -near) / scale),
+            np.arcsinh(np.maximum(centre + wide, near) / scale),
+        )
+        step = (last - first) / (nodes - 1)
+        volume = self.log_determinant + np.log(scale * step).sum(axis=1)
+        return Frame(self.root, self.origin, self.axes, scale, first, step, volume)

@@ -1,0 +1,209 @@
+"""Each record's distribution given other records of its cluster.
+
+A lane holds a run of one cluster's records and a state that sums what the conditioning records say about its effects:
+the log-likelihood on a grid, or for a linear Gaussian model the sufficient statistics. `condition` adds records to a
+state, and `predict` walks a run, so the cost is linear in the records. Arrays are (lanes, nodes); records (run, lanes).
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fastresid.kernels import matrices
+from fastresid.kernels.families import Data, Family, log_likelihood
+from fastresid.kernels.links import UNIT, Link, Mean
+from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
+from fastresid.kernels.special import log
+
+
+class Rule(NamedTuple):
+    family: Family
+    link: Link
+    nodes: int  # on each axis of the grid; 0 for the Gaussian closed form
+    hoist: bool
+
+
+class Frame(NamedTuple):
+    """Each lane's grid: u = origin + axes @ (scale sinh(first + k step)), fine at the origin and coarser outwards."""
+
+    root: Any  # (lanes, terms, terms): b = root @ u
+    origin: Any = None
+    axes: Any = None
+    scale: Any = None
+    first: Any = None
+    step: Any = None
+    log_volume: Any = None  # of a cell at the origin
+
+
+class Record(NamedTuple):
+    d: Data
+    eta: Any
+    z: tuple[Any, ...]  # None for an intercept
+    v: Any = None  # uniform, to randomise a discrete outcome
+
+
+def _combine(z: tuple[Any, ...], b: Any) -> Array:
+    return functools.reduce(jnp.add, (part if x is None else x * part for x, part in zip(z, b, strict=True)))
+
+
+class _Gaussian:
+    def __init__(self, rule: Rule, frame: Frame) -> None:
+        self.root, self.q = frame.root, frame.root.shape[1]
+        self.size = self.q * (self.q + 1)
+
+    def _loadings(self, r: Record) -> Array:
+        return _combine(r.z, jnp.moveaxis(self.root, 1, 0))
+
+    def evidence(self, r: Record) -> Array:
+        a = self._loadings(r)
+        both = jnp.concatenate([a, r.d.y - r.eta], axis=1) / (r.d.scale * r.d.scale)
+        return (a[:, :, None] * both[:, None, :]).reshape(len(a), -1)
+
+    def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
+        sums, a = jnp.moveaxis(state.reshape(-1, self.q, self.q + 1), 0, -1), self._loadings(r).T
+        gain = matrices.times(matrices.inverse(sums[:, :-1] + matrices.identity(self.q)), a)
+        return {"mu": r.eta[:, 0] + matrices.dot(gain, sums[:, -1]), "spread": matrices.dot(gain, a)}
+
+
+class _Grid:
+    def __init__(self, rule: Rule, frame: Frame) -> None:
+        self.rule, (lanes, q) = rule, frame.origin.shape
+        self.size, self.strides = rule.nodes**q, [rule.nodes**axis for axis in range(q)]
+        index = np.indices((rule.nodes,) * q).reshape(q, -1)
+        self.faces = ((index == 0) | (index == rule.nodes - 1)).any(axis=0)
+        rise = jnp.exp(frame.first[..., None] + frame.step[..., None] * np.arange(rule.nodes))
+
+        def along(axis: int, values: Array) -> Array:
+            shaped = values[:, axis].reshape(lanes, *(rule.nodes if k == axis else 1 for k in range(q)))
+            return jnp.broadcast_to(shaped, (lanes, *(rule.nodes,) * q)).reshape(lanes, -1)
+
+        def apply(matrix: Array, x: list[Array]) -> list[Array]:
+            return [_combine(tuple(matrix[:, i, k, None] for k in range(q)), x) for i in range(q)]
+
+        offsets, stretch = frame.scale[..., None] * (rise - 1 / rise) / 2, log((rise + 1 / rise) / 2)
+        u = apply(frame.axes, [along(axis, offsets) for axis in range(q)])
+        u = [part + frame.origin[:, i, None] for i, part in enumerate(u)]
+        self.prior = sum((along(i, stretch) - u[i] * u[i] / 2 for i in range(q)), frame.log_volume[:, None])
+        self.b = apply(frame.root, u)
+        self.exp_b = jnp.exp(jnp.clip(self.b[0], -400, 400)) if rule.hoist else None
+
+    def _mean(self, r: Record) -> tuple[Array, Mean]:
+        eta = r.eta + _combine(r.z, self.b)
+        return eta, self.rule.link.mean(eta, None if self.exp_b is None else jnp.exp(r.eta) * self.exp_b)
+
+    def evidence(self, r: Record) -> Array:
+        (eta, m), (family, link, *_) = self._mean(r), self.rule
+        value, margin = finite(log_likelihood(family, m, r.d)), link.margin(eta, family.means)
+        return value if margin is None else jnp.where(margin > 0, value, FLOOR)
+
+    def _coarseness(self, log_weight: Array, eta: Array) -> Array:
+        """For each node but the outermost, a bound on the trapezoid rule's relative error there.
+
+        A bump whose logarithm has second difference c is summed with error 2 exp(-2 pi^2 / c), which (c / 6)^7
+        exceeds. Where the link bends, the squared step in eta counts as curvature too.
+        """
+        edge, worst = self.strides[-1], jnp.zeros(())
+        for stride in self.strides:
+            back, here, on = (slice(edge + k, self.size - edge + k) for k in (-stride, 0, stride))
+            c = jnp.abs(log_weight[:, back] + log_weight[:, on] - 2 * log_weight[:, here])
+            if self.rule.link.bends:
+                step = jnp.abs(eta[:, on] - eta[:, back]) / 2
+                c = jnp.where((jnp.abs(eta[:, here]) < 12 + step) & (step * step > c), step * step, c)
+            worst = jnp.where(c > worst, c, worst)
+        bound = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
+        return bound if len(self.strides) == 1 else jnp.where(self.faces[edge:-edge], 0.0, bound)
+
+    def _errors(self, integrand: Array, total: Array, coarseness: Array) -> Array:
+        """The relative error from too coarse a grid, and the share on its faces: a sign that it is too narrow."""
+        edge = self.strides[-1]
+        faces = integrand[:, 0] + integrand[:, -1] if edge == 1 else jnp.where(self.faces, integrand, 0.0).sum(axis=1)
+        return jnp.stack([(integrand[:, edge:-edge] * coarseness).sum(axis=1), faces]) / jnp.where(
+            total == 0, 1.0, total
+        )
+
+    def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
+        family, (eta, m) = self.rule.family, self._mean(r)
+        log_weight = self.prior + state
+        joint, top = log_weight + own, log_weight.max(axis=1)
+        weight = jnp.exp(log_weight - top[:, None])
+        total = weight.sum(axis=1)
+        coarseness = self._coarseness(joint if "tail" in wanted else log_weight, eta)
+        out = {"log_total": top + log(total), "error": self._errors(weight, total, coarseness)}
+        margin = self.rule.link.margin(eta, family.means)
+        usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
+
+        def average(values: Array) -> Array:
+            return jnp.where(usable, weight * values, 0.0).sum(axis=1) / total
+
+        if "moments" in wanted:
+            out["mu"] = average(m.mu)
+            change = m.mu - out["mu"][:, None]
+            if family.means == UNIT:
+                out["comp"] = average(m.comp)
+                change = jnp.where(out["mu"][:, None] > 0.5, m.comp - out["comp"][:, None], change)
+            squares = jnp.where(usable, weight * change * change, 0.0)
+            spread = squares.sum(axis=1)
+            out["spread"] = spread / total
+            rounding = 1e-24 * total * out["mu"] ** 2  # where nothing varies, the squares are noise
+            out["error"] = jnp.maximum(out["error"], self._errors(squares, spread + rounding, coarseness))
+        if "zero" in wanted:
+            out["zero"] = average(zero_probability(family, m, r.d))
+        if "tail" in wanted:
+            shift = joint.max(axis=1, keepdims=True)
+            lower, upper = weighted_tails(family, m, r.d, r.v, log_weight, shift)
+            if margin is not None:
+                lower, upper = jnp.where(margin > 0, lower, 0.0), jnp.where(margin > 0, upper, 0.0)
+            below, above = lower.sum(axis=1), upper.sum(axis=1)
+            out["is_lower"], smaller = below < above, jnp.minimum(below, above)
+            out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
+            out["tail_error"] = self._errors(jnp.where(out["is_lower"][:, None], lower, upper), smaller, coarseness)
+        return out
+
+
+def _posterior(rule: Rule, frame: Frame) -> _Gaussian | _Grid:
+    return _Grid(rule, frame) if rule.nodes else _Gaussian(rule, frame)
+
+
+def _record(records: Record, t: Any) -> Record:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, keepdims=False)[:, None] if x.ndim else x, records)
+
+
+def condition(rule: Rule, frame: Frame, records: Record, lengths: Array) -> Array:
+    """The state that each lane's records add."""
+    posterior = _posterior(rule, frame)
+
+    def add(t: Array, state: Array) -> Array:
+        return state + jnp.where(t < lengths[:, None], posterior.evidence(_record(records, t)), 0.0)
+
+    return lax.fori_loop(0, lengths.max(), add, jnp.zeros((len(lengths), posterior.size)))
+
+
+def predict(
+    rule: Rule, wanted: tuple[str, ...], frame: Frame, records: Record, lengths: Array, leave_out: Array, state: Array
+) -> dict[str, Array]:
+    """Results for each record given `state` and the run so far, or in a `leave_out` lane, `state` less the record."""
+    posterior, leave_out = _posterior(rule, frame), leave_out[:, None]
+
+    def advance(state: Array, t: Array) -> tuple[Array, dict[str, Array]]:
+        record = _record(records, t)
+        own = posterior.evidence(record)
+        rest = state - own
+        if rule.nodes:
+            # Where the record's own term swamps the others', the difference is rounding. Such a node is dropped,
+            # which the error estimate notices if it mattered.
+            rest = jnp.where(own > 1e5 * jnp.where(rest < 0, rest, 0.0) - 1e8, rest, FLOOR)
+        results = posterior.results(jnp.where(leave_out, rest, state), own, record, wanted)
+        return jnp.where(leave_out, state, state + own), results
+
+    def step(t: Array, carry: Any) -> Any:
+        state, out = traced(carry[0], t)
+        return state, {key: lax.dynamic_update_index_in_dim(carry[1][key], out[key], t, 0) for key in out}
+
+    traced = jax.jit(advance)  # so that finding the shapes does not trace it a second time
+    shapes = traced.eval_shape(state, jnp.int32(0))[1]
+    empty = {key: jnp.zeros((len(records.eta), *x.shape), x.dtype) for key, x in shapes.items()}
+    return lax.fori_loop(jnp.int32(0), lengths.max(), step, (state, empty))[1]

@@ -1,0 +1,54 @@
+"""Quantile residuals: the normal score of the CDF at the outcome, randomised inside a discrete step."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from fastresid.kernels.families import Data, Family, log_likelihood
+from fastresid.kernels.links import Mean
+from fastresid.kernels.special import log, normal_score
+
+FLOOR = -1e100  # stands in for the logarithm of zero, so that differences stay numbers
+
+
+def finite(log_value: Array) -> Array:
+    return jnp.where(log_value > FLOOR, log_value, FLOOR)
+
+
+def weighted_tails(family: Family, m: Mean, d: Data, v: Any, log_weight: Any, shift: Array) -> tuple[Array, Array]:
+    """Both randomised tails times a weight, divided by exp(shift + log_constant) to keep the smaller in range."""
+    density = jnp.exp(log_weight + finite(family.log_ratio(m, d)) - shift)
+    whole = jnp.exp(jnp.minimum(log_weight - shift - family.log_constant(d), 600.0))
+    is_lower, ratio = family.tail(m, d)
+    near, step = jnp.where(density > 0, density * ratio, 0.0), density if family.discrete else 0.0
+    far = jnp.maximum(whole - near - step, 0.0)
+    lower, upper = jnp.where(is_lower, near, far), jnp.where(is_lower, far, near)
+    if family.discrete:
+        lower = jnp.where(d.y > 0, lower, 0.0) + v * step
+        upper = (jnp.where(d.y < d.n, upper, 0.0) if family.has_trials else upper) + (1 - v) * step
+    if d.zero is not None:
+        below = jnp.where(d.y > 0, 1.0, v)
+        lower, upper = (
+            (1 - d.zero) * lower + d.zero * below * whole,
+            (1 - d.zero) * upper + d.zero * (1 - below) * whole,
+        )
+    return lower, upper
+
+
+def score(is_lower: Array, log_tail: Array) -> Array:
+    """The residual, from the logarithm of its smaller tail."""
+    size = normal_score(log_tail)
+    return jnp.where(is_lower, -size, size)
+
+
+def quantile_residual(family: Family, m: Mean, d: Data, v: Any) -> Array:
+    """At a known mean. `v` is uniform, and places a discrete outcome inside its step."""
+    shift = finite(log_likelihood(family, m, d))
+    lower, upper = weighted_tails(family, m, d, v, 0.0, shift)
+    return score(lower < upper, log(jnp.minimum(lower, upper)) + shift + family.log_constant(d))
+
+
+def zero_probability(family: Family, m: Mean, d: Data) -> Array:
+    value = jnp.exp(family.log_ratio(m, d._replace(y=jnp.zeros_like(d.y))))
+    return value if d.zero is None else d.zero + (1 - d.zero) * value
