@@ -97,8 +97,8 @@ def _impute(
     A draw ignores the subject's other records. Shuffling each record's simulations below the limit among themselves,
     in place, gives them the same loss of correlation, so that under the model they stay exchangeable with the data.
     """
-    random = np.random.default_rng([seed, zlib.crc32(outcome.tobytes())])
     outcome, affected = np.where(censored, limits, outcome), np.flatnonzero(simulated.min(axis=0) < limits)
+    random = np.random.default_rng([seed, zlib.crc32(outcome.tobytes())])  # each study gets its own draws
     for columns in np.array_split(affected, len(affected) * len(simulated) // 2**18 + 1):
         values = simulated[:, columns].T
         below = values < limits[columns, None]
