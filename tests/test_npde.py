@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -126,3 +130,10 @@ def test_command(cli, tmp_path):
     done = cli("npde", VARYING_KA, SIMULATED, "--report", tmp_path / "page.html")
     assert done.status == 0 and "200 replicates" in done.out and "Shapiro-Wilk" in done.out
     assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 3
+
+
+def test_a_second_process_runs_the_cached_kernel(tmp_path, theoph):
+    command = [sys.executable, "-m", "fastresid", "npde", VARYING_KA, SIMULATED, "-o", tmp_path / "out.parquet"]
+    for _ in range(2):
+        subprocess.run(command, check=True, capture_output=True, env=os.environ | {"FASTRESID_CACHE": str(tmp_path)})
+    assert pd.read_parquet(tmp_path / "out.parquet").npde.tolist() == theoph.table["npde"].to_pylist()
