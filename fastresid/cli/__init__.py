@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from fastresid import __version__
-from fastresid.cli import exporter, glmm, nlme
+from fastresid.cli import demo, exporter, glmm, nlme, study
 from fastresid.cli.terminal import say
 from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*glmm.COMMANDS, *nlme.COMMANDS, *exporter.COMMANDS):
+for command in (*demo.COMMANDS, *glmm.COMMANDS, *nlme.COMMANDS, *study.COMMANDS, *exporter.COMMANDS):
     app.command()(command)
 
 

@@ -16,9 +16,13 @@ if TYPE_CHECKING:
 
 Keep = Annotated[list[str] | None, Option(metavar="COLUMN", help="Further columns to copy to the result.")]
 _TARGETS = "conditional, typical, marginal, loo or sequential."
+SummaryTargets = Annotated[list[str] | None, Option(metavar="T", help=_TARGETS + "  [default: conditional,marginal]")]
+DfRule = Annotated[
+    str | None, Option(metavar="RULE", help="records (n), fixed (n - p) or parameters (as lme4; default).")
+]
 RATIO_NOTE = (
     "dispersion is pearson_chi2 / df. It describes and does not test: the conditional ratio falls below 1 in correct "
-    "models."
+    "models. `fastresid check` has the tests."
 )
 
 
@@ -87,12 +91,8 @@ def residuals(
 def summarize(
     records: o.Records,
     model: o.Model,
-    target: Annotated[
-        list[str] | None, Option(metavar="T", help=_TARGETS + "  [default: conditional,marginal]")
-    ] = None,
-    df_rule: Annotated[
-        str | None, Option(metavar="RULE", help="records (n), fixed (n - p) or parameters (the default, as lme4).")
-    ] = None,
+    target: SummaryTargets = None,
+    df_rule: DfRule = None,
     per_cluster: Annotated[bool, Option("--per-cluster", help="One row for each cluster, with its modes.")] = False,
     by: o.By = None,
     estimates: o.Estimates = None,
@@ -140,4 +140,39 @@ def simulate(
     stream_draws(job, draws, clusters, o.listed(keep), lambda tables: _emit(output, tables))
 
 
-COMMANDS = (residuals, summarize, simulate)
+def check(
+    records: o.Records,
+    model: o.Model,
+    covariate: o.Covariate = None,
+    draws: o.Draws = 250,
+    known: o.Known = False,
+    by: o.By = None,
+    estimates: o.Estimates = None,
+    output: o.Output = None,
+    report: o.Report = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    encoding: o.Encoding = None,
+) -> None:
+    """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
+    o.own_process(device, threads)
+    o.check_outputs([*records, *(estimates or []), model], output, report)
+    from fastresid.checks.reading import CAUTIONS, leads, outlier_note
+    from fastresid.diagnostics.check import Checker
+    from fastresid.engine.job import Job
+
+    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
+    checker = Checker(job, o.listed(covariate), draws, known)
+    table, outliers = checked = checker.run()
+    if report is not None:
+        from fastresid.plots.checks import write_check_report
+
+        write_check_report(report, checker, checked)
+    deliver(table, output, [*target_notes(table), *leads(table), *CAUTIONS, "", outlier_note(table, len(outliers))])
+    if output is None and len(outliers):
+        print_table(outliers)
+    warn_of_status(table, o.listed(by))
+
+
+COMMANDS = (residuals, summarize, check, simulate)

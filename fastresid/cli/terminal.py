@@ -32,7 +32,7 @@ def _cell(value: Any) -> str:
     return "-" if value is None else _printable(str(value))
 
 
-def print_table(table: "pa.Table", total: int | None = None) -> None:
+def print_table(table: "pa.Table", total: int | None = None, rest: str = "Write them all with -o.") -> None:
     """The first rows of a table that has `total` in all. No cell is cut short, however narrow the terminal."""
     from rich import box
     from rich.console import Console
@@ -53,7 +53,7 @@ def print_table(table: "pa.Table", total: int | None = None) -> None:
         console.print(shown)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     if (total := total or len(table)) > MAX_ROWS:
-        print(f"The first {MAX_ROWS} of {total:,} rows. Write them all with -o.")
+        print(f"The first {MAX_ROWS} of {total:,} rows. {rest}")
 
 
 def deliver(table: "pa.Table", output: Path | None, notes: Iterable[str] = ()) -> None:

@@ -106,9 +106,8 @@ class Summary:
         for target in self.targets:
             (totals,), statuses[target] = self._sums(batch, target, modes, [batch.groups])
             sums |= {f"{target} {key}": batch.by_group(values) for key, values in totals.items()}
-        clusters = [batch.groups.at(factor.clusters.first) for factor in batch.factors[:1]]
-        counts = np.bincount(clusters[0], minlength=batch.groups.count) if clusters else np.zeros(batch.groups.count)
-        return Totals.of(batch, sums | {"n_clusters": batch.by_group(counts)}, statuses)
+        counts = [batch.sum_clusters(factor, np.ones(factor.clusters.count)) for factor in batch.factors[:1]]
+        return Totals.of(batch, sums | {"n_clusters": counts[0] if counts else np.zeros(len(batch.status))}, statuses)
 
     def table(self, totals: Totals) -> pa.Table:
         blocks, n = [], totals.sums["n_records"]

@@ -29,6 +29,7 @@ class Grouping:
     z: list[np.ndarray | None]  # each term's values; None for an intercept
     root: np.ndarray  # of the covariance: (sets, terms, terms), with one set or one for each group
     supplied: list[np.ndarray | None]  # each term's modes by record, where the user gave them
+    groups: Partition | None = None  # of the clusters, once it is needed
 
     @functools.cached_property
     def labels(self) -> pa.Table:
@@ -89,9 +90,15 @@ class Batch:
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
         """A value for each part of `groups`, as one for each group: zero where no record is in use."""
-        out = np.zeros((len(self.status), *values.shape[1:]), values.dtype)
-        out[self.live] = values
+        out = np.zeros((*values.shape[:-1], len(self.status)), values.dtype)
+        out[..., self.live] = values
         return out
+
+    def sum_clusters(self, factor: Grouping, values: np.ndarray, operation: np.ufunc = np.add) -> np.ndarray:
+        """A value for each cluster, reduced to one for each group."""
+        if factor.groups is None:
+            factor.groups = Partition.of([pa.array(self.groups.at(factor.clusters.first))], factor.clusters.count)
+        return self.by_group(factor.groups.reduce(operation, values, np.float64))
 
     def reasons(self, records: np.ndarray, words: Callable[[int], str]) -> dict[int, str]:
         """For each group with a record in the mask, words about the first."""

@@ -42,14 +42,18 @@ def _uncovered(column: str, lacking: list[str]) -> str:
     )
 
 
-def audit_levels(model: GLMM, seen: Levels) -> None:
-    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level."""
+def refuse_absent_levels(model: GLMM, seen: Levels) -> None:
     for column, named in named_levels(all_terms(model)).items():
         observed = seen.get(column, {})
-        for level in set(named) - set(observed.values()) if observed else ():
+        for level in sorted(set(named) - set(observed.values())) if observed else ():
             raise FastresidError(
                 f"The model has {column}[{level}], but {level!r} occurs nowhere in {column!r}. {suggest(level, observed)}"
             )
+
+
+def audit_levels(model: GLMM, seen: Levels) -> None:
+    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level."""
+    refuse_absent_levels(model, seen)
     for column, named in _main_effects(model).items():
         lacking = [label for label, level in seen.get(column, {}).items() if level not in named]
         if len(lacking) > 1:

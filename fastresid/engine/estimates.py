@@ -47,6 +47,15 @@ class Estimates:
         place = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
         return np.where(keys[place] == wanted, rows[place], ABSENT)
 
+    def values(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """NaN for a group with no single row."""
+        return np.where(rows < 0, np.nan, self.numbers[name][np.maximum(rows, 0)] if len(self.table) else np.nan)
+
+    def unmatched(self, groups: pa.Table) -> pa.Table:
+        """The labels, each once, that none of these groups has."""
+        keys, first = np.unique(_keys(self.labels, groups), return_index=True)
+        return self.labels.take(np.sort(first[~np.isin(keys, _keys(groups, self.labels))]))
+
 
 _LOCK = threading.Lock()
 

@@ -14,6 +14,7 @@ from fastresid.kernels.links import UNIT
 from fastresid.kernels.predictive import Frame, Record
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
+_HEAVY = 1.6
 
 
 class Normal(NamedTuple):
@@ -74,8 +75,10 @@ class Placement(NamedTuple):
     def frame(self, nodes: int, reach: np.ndarray, tail_only: np.ndarray, moments: bool) -> Frame:
         """`reach` is in sds. A tail's integrand lies near the later mode, however far off the earlier one is."""
         reach, tail_only = reach[:, None], tail_only[:, None]
-        wide = np.where(tail_only, reach * reach / (reach + np.abs(self.earlier)), reach + self.tilt * moments)
-        centre, near = np.where(tail_only, 0.0, self.earlier), reach * self.narrow
+        # A posterior's tails can be far heavier than its sd suggests, though never heavier than the prior's.
+        heavy = reach * np.minimum(1 / np.linalg.norm(self.axes, axis=1), _HEAVY)
+        wide = np.where(tail_only, heavy * heavy / (heavy + np.abs(self.earlier)), heavy + self.tilt * moments)
+        centre, near = np.where(tail_only, 0.0, self.earlier), heavy * self.narrow
         scale = _LINEAR * np.minimum(self.narrow, 1.0)
         first, last = (
             np.arcsinh(np.minimum(centre - wide, -near) / scale),

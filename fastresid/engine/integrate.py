@@ -25,7 +25,6 @@ _STRICT, _LOOSE = np.array([1e-5, 5e-7]), np.array([3e-4, 3e-5])  # coarseness a
 _SMALL = 64  # records: conditioning on no more than this again is cheap
 _MAX_REPEATS = 4000  # times that a cluster's records may be conditioned on, on average
 BOTH, MOMENTS, TAIL = range(3)
-_TAIL_KEYS = ("log_tail", "is_lower")
 
 
 class Series(NamedTuple):
@@ -146,20 +145,19 @@ class Integration:
     def _attempt(self, tasks: _Tasks, placement: Placement) -> tuple[np.ndarray, np.ndarray]:
         """Stores what passes. For each task, whether some record's grid was too coarse, and too narrow."""
         faults = np.zeros((2, len(tasks.low)), bool)
-        variant = 2 * tasks.rung + (tasks.role == MOMENTS)
-        for code in np.unique(variant).tolist():
-            chosen, nodes = np.flatnonzero(variant == code), NODES[self.q][code // 2]
-            own, wanted = _take(tasks, chosen), tuple(key for key in self.wanted if key != "tail" or code % 2 == 0)
-            frames = _take(placement, chosen).frame(nodes, own.reach, own.role == TAIL, "moments" in wanted)
-            for task, positions, results in self._predict(nodes, wanted, own, frames):
-                parts = [(results.pop("error"), _STRICT if "moments" in wanted else _LOOSE, own.role[task] != TAIL)]
-                values = [{key: x for key, x in results.items() if key not in (*_TAIL_KEYS, "tail_error")}]
-                if "tail" in wanted:
-                    error = np.where(np.abs(results["log_tail"][:, None]) < 1e99, results["tail_error"], np.nan)
-                    parts.append((error, _LOOSE, np.True_))
-                    values.append({key: results[key] for key in _TAIL_KEYS})
-                for lacking, (error, tolerance, relevant), found in zip(self.lacking, parts, values, strict=False):
-                    needed, over = relevant & lacking[positions], ~(error <= tolerance)
+        for rung in np.unique(tasks.rung).tolist():
+            chosen, nodes = np.flatnonzero(tasks.rung == rung), NODES[self.q][rung]
+            own = _take(tasks, chosen)
+            frames = _take(placement, chosen).frame(nodes, own.reach, own.role == TAIL, "moments" in self.wanted)
+            for task, positions, results in self._predict(nodes, self.wanted, own, frames):
+                errors = [results.pop("error") / (_STRICT if "moments" in self.wanted else _LOOSE)]
+                parts = [results]
+                if "tail" in self.wanted:
+                    usable = np.abs(results["log_tail"][:, None]) < 1e99
+                    errors.append(np.where(usable, results.pop("tail_error") / _LOOSE, np.inf))
+                    parts.append({key: results.pop(key) for key in ("log_tail", "is_lower")})
+                for lacking, error, found, other in zip(self.lacking, errors, parts, (TAIL, MOMENTS), strict=False):
+                    needed, over = (own.role[task] != other) & lacking[positions], ~(error <= 1)
                     failed = over[:, 0] | over[:, 1]
                     self._store(positions, found, needed & ~failed)
                     lacking[positions[needed & ~failed]] = False
@@ -179,7 +177,7 @@ class Integration:
         # With one term a finer grid costs little, so it is tried first, and is made wider as well.
         coarse |= (tasks.reach > _MAX_REACH) | ((self.q == 1) & (tasks.rung == 0))
         top = np.where(large, 2 if self.leave_out else 1, int(self.q == 1))
-        top = np.where(tasks.role == BOTH, np.where(single, min(top.max(initial=0), self.q == 1), top), 2)
+        top = np.where(tasks.role == BOTH, np.where(single, int(self.q == 1), top), 2)
         stay = ~coarse | (tasks.rung < top)
         reach = tasks.reach * np.where(narrow | (self.q == 1), _WIDEN, 1)
         again = _Tasks(tasks.cluster, pending[first], pending[last - 1] + 1, tasks.rung + coarse, reach, tasks.role)

@@ -34,7 +34,7 @@ def read_estimates(
 ) -> Estimates | None:
     if estimates is None or isinstance(estimates, Estimates):
         return estimates
-    source = open_source(estimates, "the estimates", encoding)
+    source = open_source(estimates, "the estimates", encoding, gaps=True)
     found = [name for name in names([*group_parameters(model), *record_parameters(model), *also]) if source.has(name)]
     return Estimates(source, by, found)
 

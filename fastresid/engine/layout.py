@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fastresid.engine.partition import Partition, stable_order
 from fastresid.engine.runtime import padded
@@ -126,7 +125,3 @@ def units_of(factors: Sequence[Partition], groups: Partition) -> Partition:
     """The outermost factor if the others nest in it, and otherwise the groups."""
     outer = min(factors, key=lambda factor: factor.count)
     return outer if all(factor is outer or nests(factor, outer) for factor in factors) else groups
-
-
-def partition_of(codes: np.ndarray) -> Partition:
-    return Partition.of([pa.array(codes)], len(codes))

@@ -37,7 +37,7 @@ class Parameters:
         if not isinstance(value, str):
             return np.float64(value)
         if self.job.estimates is not None and self.job.estimated(value):
-            return np.append(self.job.estimates.numbers[value], [np.nan, np.nan])[self._rows]
+            return self.job.estimates.values(value, self._rows)
         column = self.cells.numbers(value)
         values = np.full(self.groups.count, np.nan)
         given = np.flatnonzero(~np.isnan(column))[::-1]

@@ -56,6 +56,8 @@ class Runtime:
                 ) from None
         self.device = device
         self.block = CPU_BLOCK if device.platform == "cpu" else GPU_BLOCK
+        if device.platform != "cpu":  # one thread's transfers overlap another's kernel
+            self.threads = max(self.threads, 2)
 
     def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
         """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""

@@ -37,6 +37,10 @@ _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
 WHOLE = ("nowhere",)
 
 
+class NoRecords(FastresidError):
+    pass
+
+
 class _OutOfOrder(Exception):
     pass
 
@@ -119,7 +123,7 @@ def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
             _refuse_if_too_large(job, rows, table.nbytes * rows // max(len(table), 1), cut)
     assert held is not None
     if not start and not len(held):
-        raise FastresidError(f"There are no records in {job.source.description}.")
+        raise NoRecords(f"There are no records in {job.source.description}.")
     if before and job.by and len(ends := _edges(held, [job.by], 0, len(held))):
         yield _Piece(held.slice(0, ends[0]), start, before, False)
         held, start, before = held.slice(ends[0]), start + int(ends[0]), 0

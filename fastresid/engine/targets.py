@@ -64,11 +64,11 @@ def _direct(batch: Batch, target: str, kinds: Sequence[str], eta: np.ndarray, sd
         )
 
     if "quantile" in kinds:
-        _fail_inexact(batch, target, ~np.isfinite(values["quantile"]) & (True if invalid is None else ~invalid))
+        fail_inexact(batch, target, ~np.isfinite(values["quantile"]) & (True if invalid is None else ~invalid))
     return Outcome(values, {} if invalid is None else batch.reasons(invalid, words))
 
 
-def _fail_inexact(batch: Batch, target: str, records: np.ndarray) -> None:
+def fail_inexact(batch: Batch, target: str, records: np.ndarray) -> None:
     def words(record: int) -> str:
         return f"inexact: the {target} distribution in {batch.locate(record)} is too extreme to compute accurately"
 
@@ -105,7 +105,7 @@ def _integrated(
         out[order] = sorted_values
         return out
 
-    _fail_inexact(batch, target, restored(failed))
+    fail_inexact(batch, target, restored(failed))
     return {kind: restored(column) for kind, column in values.items()}
 
 

@@ -131,7 +131,7 @@ class _Grid:
         joint, top = log_weight + own, log_weight.max(axis=1)
         weight = jnp.exp(log_weight - top[:, None])
         total = weight.sum(axis=1)
-        coarseness = self._coarseness(joint if "tail" in wanted else log_weight, eta)
+        coarseness = self._coarseness(log_weight, eta)
         out = {"log_total": top + log(total), "error": self._errors(weight, total, coarseness)}
         margin = self.rule.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
@@ -160,7 +160,8 @@ class _Grid:
             below, above = lower.sum(axis=1), upper.sum(axis=1)
             out["is_lower"], smaller = below < above, jnp.minimum(below, above)
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
-            out["tail_error"] = self._errors(jnp.where(out["is_lower"][:, None], lower, upper), smaller, coarseness)
+            tail = jnp.where(out["is_lower"][:, None], lower, upper)
+            out["tail_error"] = self._errors(tail, smaller, self._coarseness(finite(log(tail)), eta))
         return out
 
 

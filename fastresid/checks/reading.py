@@ -1,0 +1,50 @@
+"""What a flagged check may mean, and the cautions that go with every result."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastresid.checks.records import OUTLIER
+
+LEVEL = 0.05
+_CAUSES = {
+    ("dispersion", "high"): "overdispersion, a missing covariate or random effect, or excess zeros",
+    ("dispersion", "low"): "underdispersion, or repeated records",
+    ("uniformity", "high"): "the wrong family or link",
+    ("zeros", "high"): "zero inflation, or overdispersion",
+    ("zeros", "low"): "zeros left out of the data, or underdispersion",
+    ("outliers", "high"): "errors in the data, or tails heavier than the family's",
+    ("trend", "high"): "a missing term or curve, or the wrong link",
+    ("slope", "high"): "a missing random slope, or overdispersion",
+    ("serial", "high"): "correlation in time, or a missing trend or slope in time",
+    ("serial", "low"): "outcomes that alternate or compensate",
+    ("cluster_spread", "high"): "too small an sd, or a missing cluster-level covariate",
+    ("cluster_spread", "low"): "too large an sd, or random effects that are not normal",
+    ("cluster_extremes", "high"): "an outlying cluster, or random effects with heavy tails",
+}
+CAUTIONS = (
+    "Estimates are treated as known: their uncertainty is not carried into the p-values.",
+    "A small p-value is a lead, not a verdict. Biased estimates, such as Laplace's on sparse data, can cause any of "
+    f"them, and chance alone flags up to {LEVEL:.0%} of checks.",
+    "A check that raises no flag is not proof of fit.",
+)
+
+
+def leads(table: pa.Table) -> list[str]:
+    """A line for each check and direction that some group flags."""
+    rows = table.select(["check", "direction", "p_value"]).drop_null()
+    tested = dict(zip(*rows.group_by("check").aggregate([([], "count_all")]).to_pydict().values(), strict=True))
+    flagged = rows.filter(rows["p_value"].to_numpy() <= LEVEL)
+    lines = []
+    for row in flagged.group_by(["check", "direction"], use_threads=False).aggregate([([], "count_all")]).to_pylist():
+        name, direction = row["check"], row["direction"]
+        share = f" in {row['count_all']:,} of {tested[name]:,} groups" * (tested[name] > 1)
+        causes = _CAUSES[name.split(":")[0], direction]
+        lines.append(f"Lead: {name} is {direction}{share}. Possible causes: {causes}; or biased estimates.")
+    return lines
+
+
+def outlier_note(table: pa.Table, listed: int) -> str:
+    rows = table.filter(pc.equal(table["check"], "outliers"))
+    found, expected = (pc.sum(rows[name], min_count=0).as_py() for name in ("statistic", "expected"))
+    shown = "." if not listed else ":" if listed >= found else f". The {listed} most extreme:"
+    return f"Records with a quantile residual beyond {OUTLIER:.2f}: {found:,.0f}, against {expected:,.3g} expected by chance{shown}"

@@ -1,0 +1,118 @@
+"""The commands for batch jobs."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fastresid import __version__
+from fastresid.cli import options as o
+from fastresid.cli.glmm import RATIO_NOTE, DfRule, SummaryTargets, warn_of_status
+from fastresid.cli.terminal import print_notes, print_table, say
+
+_LOG_SECONDS = 60
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. A log gets the first and last counts, and one a minute between."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+            task = bar.add_task("files", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    due = 0.0
+
+    def log(done: int, total: int) -> None:
+        nonlocal due
+        if done == total or time.monotonic() >= due:
+            due = time.monotonic() + _LOG_SECONDS
+            say(f"{done:,} of {total:,} files done")
+
+    yield log
+
+
+def study(
+    records: o.Records,
+    model: o.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The study's folder. A rerun resumes it.")],
+    by: o.By = None,
+    replicate: Annotated[str | None, Option(metavar="COLUMN", help="Numbers the replicates within a scenario.")] = None,
+    estimates: o.Estimates = None,
+    target: SummaryTargets = None,
+    df_rule: DfRule = None,
+    covariate: o.Covariate = None,
+    draws: o.Draws = 250,
+    known: o.Known = False,
+    seed: o.Seed = 0,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Do one share of the files (I from 0), without merging.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Compute on this Dask scheduler's workers.")
+    ] = None,
+    report: o.Report = None,
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    encoding: o.Encoding = None,
+) -> None:
+    """Summarise and check every replicate of a simulation study."""
+    o.own_process("cpu" if scheduler else device, threads)
+    from fastresid.checks.reading import LEVEL
+    from fastresid.diagnostics.study import study
+    from fastresid.errors import FastresidWarning
+    from fastresid.studies.overview import split_overview
+
+    if report is not None and report.parent.resolve() != output.resolve():  # the folder may not exist yet
+        o.check_outputs([*records, *(estimates or []), model], None, report)
+    with _progress() as progress:
+        result = study(
+            records, model, output, by=o.listed(by), replicate=replicate, estimates=estimates, target=o.listed(target),
+            df_rule=df_rule, covariates=o.listed(covariate), draws=draws, known=known, seed=seed, shard=shard,
+            client=scheduler, device=device, threads=threads, encoding=encoding, progress=progress,
+        )  # fmt: skip
+    if shard is None:
+        for table in split_overview(result.overview):
+            print_table(table, rest=f"{output / 'overview.parquet'} has them all.")
+            print()
+        print_notes(
+            [
+                f"rejection is the share of analysed replicates with p at most {LEVEL}; mcse is its Monte Carlo standard error.",
+                RATIO_NOTE,
+            ]
+        )
+        if report is not None:
+            result.report(report)
+    elif report is not None:
+        warnings.warn("A shard writes no report. The run without --shard does.", FastresidWarning, stacklevel=1)
+    warn_of_status(
+        result.summary, [name for name in [*(o.listed(by) or []), replicate] if name in result.summary.column_names]
+    )
+
+
+def info(device: o.Device = "auto", threads: o.Threads = None) -> None:
+    """Print versions, the device, threads and the kernel cache."""
+    o.own_process(device, threads)
+    import platform
+    from importlib.metadata import version
+
+    from fastresid.engine.cache import cache_folder
+    from fastresid.engine.runtime import Runtime
+
+    runtime, folder = Runtime(device, threads), cache_folder()
+    lines = {"fastresid": __version__, "python": platform.python_version()}
+    lines |= {name: version(name) for name in ("jax", "jaxlib", "numpy", "pyarrow", "scipy")}
+    lines |= {"device": f"{runtime.device.platform} ({runtime.device.device_kind})", "threads": str(runtime.threads)}
+    lines["cache"] = f"{folder} ({len(list(folder.glob('[!.]*')))} kernels)" if folder else "off, or no private folder"
+    print_notes(f"{name:10} {value}" for name, value in lines.items())
+
+
+COMMANDS = (study, info)
