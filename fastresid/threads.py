@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 CHUNK = 1 << 17  # records whose temporaries stay in cache
 _MOST = 8  # this work is bound by memory, and each thread holds a piece
 

@@ -163,6 +163,13 @@ def test_binomial_residual_tables_compare_as_proportions(herds):
     assert set(result.normalised["definition"].to_pylist()) == {"imported marginal_pearson_resid"}
 
 
+def test_the_outcome_is_recognised_from_pearson_residuals_but_never_guessed(herds):
+    pearson = herds.drop_columns(["marginal_response_resid", "typical_response_resid"])
+    assert rmse([pearson, herds], "marginal") == rmse([herds, herds], "marginal")
+    with refused("Cannot tell which column.*observed=NAME"):
+        rmse([herds.select(["row", "herd", "incidence", "size", "marginal_mean"]), herds], "marginal")
+
+
 def test_rows_match_only_where_clusters_and_outcomes_agree(herds):
     frame = herds.to_pandas()
     with refused("'herd' differs.*row=0"):

@@ -83,6 +83,15 @@ def test_values_match_to_their_printed_precision(tmp_path, order):
         compare(rows_of(table | {"DV": [1 / 3, 123456.7, 2.0001]}, order), printed)
 
 
+@given(st.integers(0, 1000))
+def test_rounded_times_match_among_missing_records(seed):
+    random = np.random.default_rng(seed)
+    time = np.array([float(f"{t:.6g}") for t in 10 + random.permutation(200) / 100 + random.random(200) / 200])
+    exact = fit(np.arange(200), np.zeros(200), ID=random.integers(0, 5, 200), TIME=time)
+    rounded = exact | {"TIME": [float(f"{t:.5g}") for t in time + random.uniform(-4e-5, 4e-5, 200)]}
+    assert count(rows_of(exact, np.arange(190)), rows_of(rounded, np.arange(199, 4, -1)), match="common") == 185
+
+
 def test_fixed_decimals_and_single_precision_match_but_round_numbers_do_not():
     exact = fit([0.123456789, 17.987654321], [1, 1])
     assert count(exact, exact | {"DV": [0.123, 17.988]}) == count(exact, exact | {"DV": np.float32(exact["DV"])}) == 2
@@ -176,8 +185,9 @@ _KEYS = st.tuples(st.sampled_from([-5, 0, 3, 2**40]), st.sampled_from([0, 0.5, 1
 
 
 @settings(max_examples=150)
-@given(st.lists(st.lists(_KEYS, max_size=12), min_size=2, max_size=4))
-def test_matching_agrees_with_a_dictionary(lists):
+@given(st.lists(st.lists(_KEYS, max_size=12), min_size=2, max_size=4), st.sampled_from([1, 3, 100]))
+def test_matching_agrees_with_a_dictionary(monkeypatch, lists, chunk):
+    monkeypatch.setattr("fastresid.threads.CHUNK", chunk)
     tables, records = [], []
     for keys in lists:
         seen, own = collections.Counter(), []

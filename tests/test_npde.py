@@ -87,6 +87,13 @@ def test_the_tests_pass_a_right_model_and_reject_a_wrong_one():
         assert fr.npde(observed | {"DV": change}, simulated).tests["p_value"][test].as_py() < 1e-6
 
 
+def test_the_excess_variance_from_few_replicates_is_noted():
+    observed, values = study(np.random.default_rng(4), np.repeat(np.arange(2000), 12))
+    result = fr.npde(observed, replicates(observed, values))
+    assert "variance near 1.06" in result.notes[0]
+    assert result.tests["statistic"][1].as_py() == approx(1.065, abs=0.03)
+
+
 def test_censored_outcomes_are_never_taken_as_measured():
     observed, values = study(np.random.default_rng(2), np.repeat(np.arange(600), 4))
     simulated, low = replicates(observed, values), observed["DV"] < -1

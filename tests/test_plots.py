@@ -49,6 +49,11 @@ def test_residuals_share_limits_that_hold_every_point(pair, x, near, far):
     assert (left.get_title(), left.get_ylabel()) == ("near: population", "Observed - predicted (mg/L)")
 
 
+def test_records_without_the_covariate_are_counted():
+    (panel,) = fr.plot(fit([1, 2, 3, 4], [0] * 4, WT=[50, np.inf, None, 70]), "residuals", x="WT").axes
+    assert (drawn(panel, "records"), panel.get_xlabel()) == ([[50, 1], [70, 4]], "WT (2 records have none)")
+
+
 def test_the_trend_follows_the_means():
     time = np.linspace(0, 10, 400)
     figure = fr.plot(fit(2 * time + np.resize([1, -1], 400), time, TIME=time), "residuals")
@@ -110,6 +115,8 @@ def test_a_density_counts_every_record_and_shows_the_outlier():
     points = drawn(panel, "records")
     assert [time[-5], 60] in points and len(points) < 2000
     assert panel.images[0].get_array().sum() + len(points) == 300_000
+    (panel,) = fr.plot(table | {"ID": np.ones(300_000)}, "individuals").axes
+    assert [time[-5], 60] in drawn(panel, "records") and "of 300,000 records" in panel.get_title()
 
 
 @pytest.mark.parametrize("name", ["residuals", "observed", "clusters", "individuals", "normalised"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
@@ -130,7 +131,7 @@ class Comparison:
     def _n_dropped(self, block: Block) -> dict[str, int]:
         """Of this endpoint, where the candidate can tell its endpoints apart."""
         return {
-            t.name: label_text(t.labels(column)).to_pylist().count(block.endpoint) if column else t.n
+            t.name: pc.equal(label_text(t.labels(column)), block.endpoint).true_count if column else t.n
             for t, column in zip(self._matched.dropped, self._endpoints, strict=True)
         }
 

@@ -73,7 +73,7 @@ def npde(
     if limits is not None:
         pieces = [np.concatenate(pieces)]
         outcome = _impute(pieces[0], outcome, records.is_censored(), limits, seed)
-    return Npde(records, subjects, simulations, *_rank(runtime, pieces, outcome, subjects), units, time_units)
+    return Npde(records, subjects, simulations, _rank(runtime, pieces, outcome, subjects), units, time_units)
 
 
 def _subjects(records: Records) -> Partition:
@@ -114,7 +114,8 @@ def _impute(
 def _blocks(subjects: Partition, replicates: int, values: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The records of subjects of like size, a row each, and which of them are not padding."""
     starts, classes = np.cumsum(subjects.sizes) - subjects.sizes, np.searchsorted(_SIZES, subjects.sizes)
-    for size, members in ((_SIZES[k], np.flatnonzero(classes == k)) for k in np.unique(classes)):
+    sizes = np.minimum(_SIZES, (subjects.sizes.max() + 1) // 2 * 2)  # a balanced design needs next to no padding
+    for size, members in ((sizes[k], np.flatnonzero(classes == k)) for k in np.unique(classes)):
         count = max(values // (size * max(replicates, size)), 1)
         for start in range(0, len(members), count):
             chosen = members[start : start + count]
@@ -126,10 +127,10 @@ def _blocks(subjects: Partition, replicates: int, values: int) -> Iterator[tuple
 
 def _rank(
     runtime: Runtime, pieces: Sequence[np.ndarray], outcome: np.ndarray, subjects: Partition
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     """The kernel's results for each record."""
     bounds, n = np.cumsum([0, *map(len, pieces)]), len(outcome)
-    results = (np.empty(n, np.int32), np.empty(n, np.int32), np.empty(n), np.empty(n, bool))
+    results: tuple[np.ndarray, ...] = (np.empty(n, np.int32), np.empty(n, np.int32), np.empty(n), np.empty(n, bool))
 
     def run(block: tuple[np.ndarray, np.ndarray]) -> None:
         places, real = block
@@ -152,13 +153,11 @@ class Npde:
         records: Records,
         subjects: Partition,
         simulations: Simulations,
-        below: np.ndarray,
-        whitened_below: np.ndarray,
-        mean: np.ndarray,
-        singular: np.ndarray,
+        ranked: tuple[np.ndarray, ...],
         units: str | None,
         time_units: str | None,
     ) -> None:
+        below, whitened_below, mean, singular = ranked
         self.replicates = count = simulations.count
         self.units, self.time_units, self._below, self._singular = units, time_units, whitened_below, singular
         (endpoint,) = endpoint_columns([records])
@@ -190,6 +189,12 @@ class Npde:
         if censored.any():
             self.notes.append(
                 f"{censored.sum():,} censored outcomes were drawn from their simulations below the limit."
+            )
+        # Whitening fits the simulations better than new data: a subject's j-th record gains about 2j / K in variance.
+        if (excess := subjects.sizes @ (subjects.sizes + 1) / records.n / count) > 0.5 * np.sqrt(2 / records.n):
+            self.notes.append(
+                f"With {count:,} replicates, the NPDE of a correct model have a variance near {1 + excess:.3g}, "
+                "so the tests reject too often. More replicates mend that."
             )
         if singular.any():
             failed = subjects.first[singular[subjects.first]]

@@ -162,7 +162,7 @@ class NonmemSource(Source):
             return cells.cast(pa.float64())
         # Fortran drops the E to make room for a third digit of the exponent, and may write D for it.
         cells = pc.replace_substring_regex(cells, r"([0-9.])[dD]?([+-][0-9]+)$", r"\1E\2")
-        cells = pc.if_else(pc.is_in(cells, pa.array([".", "NA"])), None, cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(["", ".", "NA"])), None, cells)
         if len(bad := cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER)))):
             shown = bad.cast(pa.binary())[0].as_py()[:40].decode("ascii", "backslashreplace")
             raise FastresidError(

@@ -15,7 +15,8 @@ from fastresid.nlme.columns import TARGETS, is_residual_table, missing
 from fastresid.nlme.keys import refuse_many_endpoints
 from fastresid.nlme.records import Records
 from fastresid.nlme.rows import Kind
-from fastresid.nlme.values import LARGEST
+from fastresid.nlme.values import LARGEST, span
+from fastresid.threads import in_threads
 
 
 def rescaled(values: np.ndarray, own: str, scale: str) -> np.ndarray:
@@ -62,6 +63,10 @@ class Block:
 
     def residual(self, target: str, name: str) -> np.ndarray:
         return self.observed - self.predicted[target, name]
+
+    @functools.cached_property
+    def largest_residuals(self) -> np.ndarray:
+        return np.array(list(in_threads(lambda pair: span(self.residual(*pair)), self.predicted)))
 
     @functools.cached_property
     def subject_labels(self) -> pa.Array:

@@ -37,7 +37,6 @@ _USUAL = {
 _SIMULATED = ("ysim", "simulated", "sdv")
 _REPLICATES = ("sim.id", "REP", "replicate", "IREP", "ISIM", "NSIM", "draw", "iter", "sim")
 _RESULT = re.compile(rf"({'|'.join(MEANINGS)})_(mean|variance|[a-z]+_resid)")
-_SAMPLE = 4096
 
 
 def first_of(source: Source, *names: str) -> str | None:
@@ -73,23 +72,23 @@ def _outcome_of_residuals(source: Source) -> dict[str, str]:
     copied = copied_columns(source)
     table = source.read(dict.fromkeys((*copied, *pair), Role.VALUE))
     table = table.filter(table[pair[0]].is_valid()) if table[pair[0]].null_count else table
-    table = table.take(pa.array(np.arange(0, len(table), len(table) // _SAMPLE + 1)))
     numeric = [f.name for f in table.schema if is_number(f.type) or pa.types.is_boolean(f.type)]
     values = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in numeric}
     if not set(pair) <= set(values):
         return {}
-    mean, residual = (values[name] for name in pair)
 
-    def fits(outcome: np.ndarray) -> bool:
-        if "response" in pair[1]:
-            return bool(np.all(np.abs(outcome - mean - residual) <= 1e-9 * (np.abs(mean) + np.abs(residual))))
-        return bool(np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, 1e-7, 0)))
-
-    for name, after in zip(copied, [*copied[1:], ""], strict=True):
-        if name not in values:
-            continue
+    def fits(name: str, trials: str | None, rows: slice) -> bool:
+        outcome, mean, residual = (values[column][rows] for column in (name, *pair))
         with np.errstate(all="ignore"):
-            plain, share = fits(values[name]), after in values and fits(values[name] / values[after])
+            outcome = outcome / values[trials][rows] if trials else outcome
+            if "response" in pair[1]:
+                return bool(np.all(np.abs(outcome - mean - residual) <= 1e-9 * (np.abs(mean) + np.abs(residual))))
+            return bool(np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, 1e-7, 0)))
+
+    stages = (slice(1000), slice(None))  # the first rows rule out most columns cheaply
+    for name, after in zip(copied, [*copied[1:], ""], strict=True):
+        plain = name in values and all(fits(name, None, rows) for rows in stages)
+        share = {name, after} <= values.keys() and all(fits(name, after, rows) for rows in stages)
         # Signs alone cannot tell successes from proportions, where any success exceeds the mean.
         if share and plain and np.any((values[name] > 0) & (values[after] != 1)):
             return {}

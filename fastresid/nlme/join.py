@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fastresid.engine.partition import Partition
 from fastresid.nlme.precision import Precision
-from fastresid.threads import in_threads
+from fastresid.threads import in_chunks, in_threads
 
 
 class Keys(NamedTuple):
@@ -59,10 +59,29 @@ def _sort(keys: Keys) -> tuple[np.ndarray, Keys]:
     return order, Keys(words, time)
 
 
-def _merge(a: Keys, b: Keys, precision: Precision | None) -> tuple[np.ndarray, np.ndarray]:
-    """Positions in a and in b that pair: within a run of equal keys, the k-th of a with the k-th of b."""
+def _equal(a: Keys, b: Keys) -> tuple[np.ndarray, np.ndarray]:
+    """Positions in sorted a and b that pair: among equal keys, the k-th of a with the k-th of b."""
+    # NumPy orders complex numbers by their real part first, so one search serves both parts of the key.
+    ours, theirs = in_threads(lambda keys: np.column_stack(keys).view(complex)[:, 0], (a, b))
+
+    def pairs(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        needles = ours[rows]
+        low, high = np.searchsorted(theirs, needles[0]), np.searchsorted(theirs, needles[-1], "right")
+        places = low + np.searchsorted(theirs[low:high], needles)  # a stretch that stays in cache
+        nearby = ours[max(rows.start - 1, 0) : rows.stop]
+        if np.any(nearby[1:] == nearby[:-1]):
+            places += np.arange(rows.start, rows.stop) - np.searchsorted(ours, needles)
+        found = np.flatnonzero((places < high) & (theirs.take(places, mode="clip") == needles))
+        return rows.start + found, places[found]
+
+    in_a, in_b = zip(*in_chunks(pairs, len(ours)), strict=True)
+    return np.concatenate(in_a), np.concatenate(in_b)
+
+
+def _near(a: Keys, b: Keys, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
+    """The same, among runs of times that only rounding separates."""
     order, both = _sort(a.followed_by(b))
-    later = precision.differ(both.time[1:], both.time[:-1]) if precision else both.time[1:] != both.time[:-1]
+    later = precision.differ(both.time[1:], both.time[:-1])
     run = np.zeros(len(order), np.int32)
     np.cumsum(later | (both.group[1:] != both.group[:-1]), out=run[1:])
     from_a = order < len(a.group)
@@ -81,22 +100,18 @@ def others(taken: np.ndarray, n: int) -> np.ndarray:
     return np.flatnonzero(free)
 
 
-def same_keys(a: Keys, b: Keys, precision: Precision) -> bool:
-    return np.array_equal(a.group, b.group) and not precision.differ(a.time, b.time).any()
-
-
 def partners(a: Keys, b: Keys, precision: Precision) -> np.ndarray:
     """For each record of a, its position in b, or -1. Equal times pair first, then those that rounding explains."""
     (order_a, a), (order_b, b) = in_threads(_sort, (a, b))
     found = np.full(len(order_a), -1)
-    if same_keys(a, b, precision):
+    if np.array_equal(a.group, b.group) and not precision.differ(a.time, b.time).any():
         found[order_a] = order_b
         return found
-    in_a, in_b = _merge(a, b, None)
+    in_a, in_b = _equal(a, b)
     found[order_a[in_a]] = order_b[in_b]
     rest_a, rest_b = others(in_a, len(order_a)), others(in_b, len(order_b))
     if len(rest_a) and len(rest_b):
-        in_a, in_b = _merge(a.take(rest_a), b.take(rest_b), precision)
+        in_a, in_b = _near(a.take(rest_a), b.take(rest_b), precision)
         in_a, in_b = rest_a[in_a], rest_b[in_b]
         near = ~precision.differ(a.time[in_a], b.time[in_b])  # a run of close neighbours may have distant ends
         found[order_a[in_a[near]]] = order_b[in_b[near]]

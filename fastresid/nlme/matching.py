@@ -63,7 +63,8 @@ def match_records(tables: Sequence[Records], key: Key | None, *, intersect: bool
             return unchanged._replace(common=[tables[0], *map(Records.take, tables[1:], places[1:])])
     censored, lacking = np.zeros(len(places[0]), bool), np.zeros(len(places[0]), np.int32)
     for k, (flag, place) in enumerate(zip(flags, places, strict=True)):
-        censored |= flag[place] & (place >= 0)
+        if flag.any():
+            censored |= flag[place] & (place >= 0)
         lacking[place < 0] |= 1 << k
     common, extra = (lacking == 0) & ~censored, (lacking != 0) & ~censored
     matched = Matched(

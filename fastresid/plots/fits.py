@@ -25,7 +25,7 @@ _MOST_TICKS = 60
 
 
 def residual_limits(block: Block) -> Limits:
-    return limits((block.residual(*pair) for pair in block.predicted), symmetric=True)
+    return limits([block.largest_residuals], symmetric=True)
 
 
 def value_limits(block: Block) -> Limits:
@@ -124,7 +124,7 @@ def clusters(block: Block) -> Figure:
     figure, axes = grid(len(block.targets), len(block.names), block.title(f"Residuals by {word}"), (4.2, 2.7))
     for panel, pair in _panels(block, axes):
         _by_level(panel, x, block.residual(*pair), levels, ylim)
-    numbered = ", numbered in order of appearance" * (len(levels) > _MOST_TICKS)
+    numbered = ", in order of appearance" * (len(levels) > _MOST_TICKS)
     _label(axes, f"{word.capitalize()} ({short(column.strip(), 16)}){numbered}", block.label("Observed - predicted"))
     explain_density(figure)
     return figure

@@ -43,6 +43,15 @@ def _choose(block: Block, subjects: int | Sequence[Any]) -> tuple[np.ndarray, st
     return chosen, f"{count} of {parts.count:,} {word}s, evenly spaced from the best RMSE to the worst{pooled}"
 
 
+def _thinned(block: Block, rows: np.ndarray) -> np.ndarray:
+    """Which of a subject's records to draw: all, or of very many an even sample and every fit's worst."""
+    if len(rows) <= MAX_POINTS:
+        return np.arange(len(rows))
+    errors = (np.abs(block.observed[rows] - predicted[rows]) for predicted in block.predicted.values())
+    worst = [np.argpartition(error, -50)[-50:] for error in errors]
+    return np.unique(np.concatenate([np.linspace(0, len(rows) - 1, 1000).astype(int), *worst]))
+
+
 @styled
 def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: bool = False) -> Figure:
     block.require_subjects()
@@ -55,20 +64,15 @@ def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: b
     for k, (code, label) in enumerate(zip(chosen, labels.to_pylist(), strict=True)):
         rows = np.flatnonzero(block.subjects.codes == code)
         x = block.time[rows] if block.time_table else np.arange(1.0, len(rows) + 1)
+        shown = _thinned(block, rows)
+        heading = f"{block.cluster_word} {short(label, 14)}"
+        heading += f"\n{len(shown):,} of {len(rows):,} records" * (len(shown) < len(rows))
+        rows, x = rows[shown], x[shown]
         for m, model in enumerate(block.names):
             panel = axes[k // across * models + m, k % across]
-            panel.set_title(f"{short(model, 20)}\n{block.cluster_word} {short(label, 14)}", fontsize=8.5)
-            many = len(rows) > MAX_POINTS // 10
-            panel.plot(
-                x,
-                block.observed[rows],
-                "," if many else "o",
-                color=INK,
-                ms=3,
-                label="observed",
-                gid="records",
-                zorder=3,
-            )
+            panel.set_title(f"{short(model, 20)}\n{heading}", fontsize=8.5)
+            size = 3 if len(rows) < 200 else 1
+            panel.plot(x, block.observed[rows], "o", color=INK, ms=size, label="observed", gid="records", zorder=3)
             for target, colour, line in zip(block.targets, COLOURS * 2, _LINES * 2, strict=False):
                 whose, times, values = extra[target, model]
                 own = pc.equal(whose, label).to_numpy(zero_copy_only=False) & np.isfinite(times) & np.isfinite(values)

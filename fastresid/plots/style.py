@@ -59,13 +59,18 @@ def grid(rows: int, columns: int, title: str, size: Limits = (3.5, 2.7), **shari
         raise FastresidError(f"This figure would have {rows * columns:,} panels, over {MAX_PANELS}. Draw fewer.")
     figure = Figure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
     figure.suptitle(title, fontweight="bold", wrap=True)
-    return figure, figure.subplots(rows, columns, squeeze=False, **{"sharex": True, "sharey": True} | sharing)
+    sharing = {"sharex": True, "sharey": True, **sharing}
+    return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
+
+
+def _ends(values: np.ndarray) -> np.ndarray:
+    ends = np.array([values.min(), values.max()] if len(values) else [], float)
+    return ends if np.isfinite(ends).all() else _ends(values[np.isfinite(values)])
 
 
 def limits(arrays: Iterable[np.ndarray], *, symmetric: bool = False) -> Limits:
-    """A range that holds every value of every array, with a margin. NaN is passed over."""
-    ends = np.array([(np.fmin.reduce(a), np.fmax.reduce(a)) for a in arrays if len(a)], float).ravel()
-    ends = ends[np.isfinite(ends)]
+    """A range that holds every finite value of every array, with a margin."""
+    ends = np.concatenate([[], *map(_ends, arrays)])
     low, high = (float(ends.min()), float(ends.max())) if len(ends) else (0.0, 0.0)
     if symmetric:
         low, high = min(low, -high), max(high, -low)
