@@ -47,4 +47,10 @@ def choose(what: str, name: object, known: Collection[str]) -> str:
 
 def names(value: str | Iterable[str] | None) -> list[str]:
     """One name, several or none, as a list without repeats."""
-    return list(dict.fromkeys([value] if isinstance(value, str) else [] if value is None else value))
+    given = (
+        [] if value is None else list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    )
+    for name in given:
+        if not isinstance(name, str):
+            raise FastresidError(f"Expected a name or a list of names, not {name!r}.")
+    return list(dict.fromkeys(given))

@@ -97,8 +97,10 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
             if not kernel:
                 options = _CPU_OPTIONS if device.platform == "cpu" else {}
                 with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                    kernel = jax.jit(functools.partial(function, *static)).lower(*args).compile(options)
-                if path:
+                    lowered = jax.jit(functools.partial(function, *static)).lower(*args)
+                kernel = lowered.compile(options)
+                # A call into LAPACK needs set-up that only tracing does: loaded elsewhere, it would crash.
+                if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):
                     _store(path, kernel)
             _compiled[key] = kernel
     return _compiled[key]

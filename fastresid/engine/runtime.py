@@ -15,7 +15,8 @@ from fastresid.engine.cache import compiled
 from fastresid.engine.resources import thread_count
 from fastresid.errors import FastresidError, choose
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 # Records in a block. One shape serves every input size, so each kernel is compiled once.
 CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
 _worker = threading.local()

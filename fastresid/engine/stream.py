@@ -28,7 +28,8 @@ from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.columns import Reread
 from fastresid.kernels.draws import mix
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 BLOCKS_PER_BATCH = 4
 MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns

@@ -1,7 +1,5 @@
 """Figures and reports."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -9,15 +7,18 @@ from matplotlib.figure import Figure
 from fastresid.errors import choose
 from fastresid.plots import fits
 
-# Each draws a figure from a table, and from options of its own.
-PLOTS: dict[str, Callable[..., Figure]] = {name: functools.partial(fits.draw_table, name) for name in fits.DISPLAYS}
-
 
 def plot(table: Any, name: str, **options: Any) -> Figure:
-    """A Matplotlib figure of one fit, from the result of `residuals` or any table that `compare` takes.
+    """A Matplotlib figure of one fit.
 
-    name: residuals, observed, clusters, individuals or normalised.
-    target: the targets to draw, a row each; by default all that the table has.
-    x: for residuals and normalised: "time", "prediction" or a column.
+    residuals, observed, clusters, individuals and normalised take the result of `residuals`, or any table that
+    `compare` takes. `target` picks the targets to draw; `x` is "time", "prediction" or a column.
+
+    qq, quantiles and binned take the result of `residuals`. They, rootogram and cluster_means also take records with
+    `model=`, and then `by`, `estimates` and `seed` as `check` does. `x` names covariates for quantiles.
     """
-    return PLOTS[choose("plot", name, PLOTS)](table, **options)
+    if name in fits.DISPLAYS:
+        return fits.draw_table(name, table, **options)
+    from fastresid.plots import checks  # these need JAX, and the others do not
+
+    return checks.draw_table(choose("plot", name, [*fits.DISPLAYS, *checks.DISPLAYS]), table, **options)

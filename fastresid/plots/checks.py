@@ -112,7 +112,9 @@ def rootogram(found: Displays) -> Figure:
     figure, ((axes,),) = grid(1, 1, "Hanging rootogram, against new clusters (marginal)", (6.5, 3.4))
     axes.bar(x, observed, 0.8, expected - observed, color=BLUE, alpha=0.55, label="Observed", gid="records")
     band = expected - simulated.max(axis=0), expected - simulated.min(axis=0)
-    axes.fill_between(x, *band, step="mid", color=ORANGE, alpha=0.35, linewidth=0, label="Where 95% of bars end", gid="band")
+    axes.fill_between(
+        x, *band, step="mid", color=ORANGE, alpha=0.35, linewidth=0, label="Where 95% of bars end", gid="band"
+    )
     axes.plot(x, expected, color=VERMILION, label="Expected", gid="expected")
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
     ticks = x[:: max(len(x) // 10, 1)]
@@ -127,11 +129,15 @@ def cluster_means(found: Displays) -> Figure:
     factors = {key[1]: tally for key, tally in found.tallies.items() if key[0] == "clusters"}
     if not factors:
         raise FastresidError("Cluster means need a model with random effects. Give the records, and model=.")
-    figure, (panels,) = grid(1, len(factors), "Cluster means, against new clusters (marginal)", (4.6, 3.6), sharex=False)
+    figure, (panels,) = grid(
+        1, len(factors), "Cluster means, against new clusters (marginal)", (4.6, 3.6), sharex=False
+    )
     for axes, (name, tally) in zip(panels, factors.items(), strict=True):
         n = int(tally[0].sum())
         values, x = order_statistics(tally, _ranks(n)), special.ndtri((_ranks(n) + 0.5) / n)
-        _against_band(axes, x, values[0], (values[1:].min(axis=0), values[1:].max(axis=0)), "95% of simulations, pointwise")
+        _against_band(
+            axes, x, values[0], (values[1:].min(axis=0), values[1:].max(axis=0)), "95% of simulations, pointwise"
+        )
         axes.set_xlabel(f"Normal score of the rank among {n:,} clusters ({short(name, 20)})")
     panels[0].set_ylabel(f"Observed against typical mean ({found.cluster_scale})")
     return figure
@@ -142,12 +148,16 @@ DISPLAYS: dict[str, Callable[[Displays], Figure]] = {
 }
 
 
-def draw_table(name: str, table: Any, model: Any = None, target: str | None = None, x: Any = None, **options: Any) -> Figure:
+def draw_table(
+    name: str, table: Any, model: Any = None, target: str | None = None, x: Any = None, **options: Any
+) -> Figure:
     """From the result of `residuals`, or with `model` from records; `options` are then those of `check`."""
     if model is None:
         for option in options:
             raise FastresidError(f"Without a model, the {name} plot has no option {option!r}.")
-        return DISPLAYS[name](displays.from_table(table, target, names(x), "response" if name == "binned" else "quantile"))
+        return DISPLAYS[name](
+            displays.from_table(table, target, names(x), "response" if name == "binned" else "quantile")
+        )
     if target is not None:
         raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
     job = Job.open(table, model, **{"by": None, "estimates": None} | options)

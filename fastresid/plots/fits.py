@@ -10,18 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fastresid.diagnostics.compare import Comparison, single_fit
-from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
 from fastresid.errors import FastresidError, choose, suggest
 from fastresid.nlme.block import Block
 from fastresid.nlme.normalised import normalised
 from fastresid.nlme.records import holder_of
 from fastresid.plots.individuals import individuals
-from fastresid.plots.panels import cloud, explain_density, residual_panel
-from fastresid.plots.style import INK, VERMILION, Limits, grid, limits, short, styled
+from fastresid.plots.panels import MOST_TICKS, by_level, cloud, explain_density, residual_panel
+from fastresid.plots.style import INK, Limits, grid, limits, short, styled
 
 Pair = tuple[str, str]  # a target and a model
-_MOST_TICKS = 60
 
 
 def residual_limits(block: Block) -> Limits:
@@ -72,24 +70,7 @@ class _Axis:
         if self.levels is None:
             residual_panel(panel, x, y, self.limits, ylim)
         else:
-            _by_level(panel, x, y, self.levels, ylim)
-
-
-def _by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: Limits) -> None:
-    """Levels count from 1 along x. If they are few, they are named and their means are marked."""
-    count = len(levels)
-    cloud(panel, x, y, (0.4 - count / 50, count + 0.6 + count / 50), ylim)
-    panel.axhline(0, color=INK, linewidth=0.8, gid="zero")
-    if count <= _MOST_TICKS:
-        known = ~np.isnan(y)
-        sizes, sums = (np.bincount(x[known].astype(int), weights, count + 1) for weights in (None, y[known]))
-        seen = np.flatnonzero(sizes)
-        panel.plot(
-            seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
-        )
-        names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
-        upright, step = sum(len(name) + 1 for name in names) > 40, 1 + (count > _MOST_TICKS // 2)
-        panel.set_xticks(range(1, count + 1, step), names[::step], rotation=90 * upright, fontsize=9 - 2 * upright)
+            by_level(panel, x, y, self.levels, ylim)
 
 
 @styled
@@ -123,8 +104,8 @@ def clusters(block: Block) -> Figure:
     levels, x = block.subject_labels.take(block.subjects.first), block.subjects.codes + 1.0
     figure, axes = grid(len(block.targets), len(block.names), block.title(f"Residuals by {word}"), (4.2, 2.7))
     for panel, pair in _panels(block, axes):
-        _by_level(panel, x, block.residual(*pair), levels, ylim)
-    numbered = ", in order of appearance" * (len(levels) > _MOST_TICKS)
+        by_level(panel, x, block.residual(*pair), levels, ylim)
+    numbered = ", in order of appearance" * (len(levels) > MOST_TICKS)
     _label(axes, f"{word.capitalize()} ({short(column.strip(), 16)}){numbered}", block.label("Observed - predicted"))
     explain_density(figure)
     return figure

@@ -1,15 +1,18 @@
 """What goes into one pair of axes: records as points or as a density, and their trend."""
 
 import numpy as np
+import pyarrow as pa
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from fastresid.plots.style import BLUE, INK, VERMILION, Limits
+from fastresid.engine.labels import label_text
+from fastresid.plots.style import BLUE, INK, VERMILION, Limits, short
 from fastresid.threads import in_chunks
 
 MAX_POINTS = 5000  # more are drawn as a density
+MOST_TICKS = 60
 _WIDE, _HIGH = 160, 120  # its cells
 _SPARSE = 3  # a cell with at most this many records shows them as points
 _SHADES = LinearSegmentedColormap.from_list("density", ["#cfe3f1", BLUE, "#001a2b"])
@@ -74,6 +77,23 @@ def residual_panel(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim:
     cloud(axes, x, y, xlim, ylim)
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
     trend(axes, x, y)
+
+
+def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: Limits) -> None:
+    """Levels count from 1 along x. If they are few, they are named and their means are marked."""
+    count = len(levels)
+    cloud(panel, x, y, (0.4 - count / 50, count + 0.6 + count / 50), ylim)
+    panel.axhline(0, color=INK, linewidth=0.8, gid="zero")
+    if count <= MOST_TICKS:
+        known = ~np.isnan(y)
+        sizes, sums = (np.bincount(x[known].astype(int), weights, count + 1) for weights in (None, y[known]))
+        seen = np.flatnonzero(sizes)
+        panel.plot(
+            seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
+        )
+        names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
+        upright, step = sum(len(name) + 1 for name in names) > 40, 1 + (count > MOST_TICKS // 2)
+        panel.set_xticks(range(1, count + 1, step), names[::step], rotation=90 * upright, fontsize=9 - 2 * upright)
 
 
 def explain_density(figure: Figure) -> None:

@@ -25,7 +25,9 @@ def intervals(overview: pa.Table, measures: list[str], title: str, reference: fl
     figure, axes = grid(-(-len(measures) // columns), columns, title, size, sharex=reference is not None)
     for panel, name in zip(axes.flat, measures, strict=False):
         value, error = (overview[column].to_numpy() for column in (name, f"{name}_mcse"))
-        panel.errorbar(value, np.arange(len(value)), xerr=2 * np.nan_to_num(error), fmt="o", ms=4, color=BLUE, gid="records")
+        panel.errorbar(
+            value, np.arange(len(value)), xerr=2 * np.nan_to_num(error), fmt="o", ms=4, color=BLUE, gid="records"
+        )
         panel.set(title=short(name.removesuffix("_rejection")), ylim=(len(value) - 0.5, -0.5))
         panel.set_yticks(range(len(value)), scenarios)
         panel.tick_params(labelbottom=True)

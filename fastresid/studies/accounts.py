@@ -16,7 +16,7 @@ from fastresid.engine.partition import Partition, flat
 from fastresid.errors import FastresidError, listing
 from fastresid.io.columns import Role, common_type, find_column, is_text
 from fastresid.io.files import partitions
-from fastresid.io.text import typed
+from fastresid.io.spelling import typed
 from fastresid.studies.parts import Part
 
 FIT_COLUMNS = ("converged", "n_records")
