@@ -1,6 +1,7 @@
-"""Host work in a few threads, for code that must not import JAX."""
+"""Work in a few threads. NumPy, Arrow and XLA all release the interpreter while they compute."""
 
 import collections
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -11,19 +12,35 @@ T = TypeVar("T")
 R = TypeVar("R")
 CHUNK = 1 << 17  # records whose temporaries stay in cache
 _MOST = 8  # this work is bound by memory, and each thread holds a piece
+_worker = threading.local()
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`work` on each item, in order, with few in flight. It takes as many threads as Arrow does."""
-    count = min(pa.cpu_count(), _MOST)
+def in_threads(
+    work: Callable[[T], R], items: Iterable[T], count: int | None = None, alone: Callable[[T], bool] | None = None
+) -> Iterator[R]:
+    """`work` on each item, in order, with few in flight; by default on as many threads as Arrow takes.
+
+    Work that is already in such a thread starts no more. An item that is `alone` stays out, so its own work can.
+    """
+    count = count or min(pa.cpu_count(), _MOST)
+    if count == 1 or getattr(_worker, "busy", False):
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(count, "fastresid", lambda: setattr(_worker, "busy", True))
     pending: collections.deque[Future[R]] = collections.deque()
-    with ThreadPoolExecutor(count, "fastresid") as pool:
+    try:
         for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > count:
+            solo = alone is not None and alone(item)
+            while len(pending) > (0 if solo else count):
                 yield pending.popleft().result()
+            if solo:
+                yield work(item)
+            else:
+                pending.append(pool.submit(work, item))
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def in_chunks(work: Callable[[slice], R], n: int) -> Iterator[R]:

@@ -7,6 +7,7 @@ leaves the host's settings alone, writes atomically, and treats any entry that i
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import pickle
 import platform
@@ -90,7 +91,8 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
         return kernel
     with _locks.setdefault(key, threading.Lock()):
         if key not in _compiled:
-            name = repr((function.__module__, function.__name__, *key[1:], device.device_kind, _build()))
+            words = [f"{x.__module__}.{x.__name__}" if inspect.isfunction(x) else x for x in (function, *static)]
+            name = repr((words, *key[2:], device.device_kind, _build()))
             folder = cache_folder()
             path = folder and folder / hashlib.sha256(name.encode()).hexdigest()
             kernel = path and _load(path, device)

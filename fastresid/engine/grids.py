@@ -74,7 +74,7 @@ class Placement(NamedTuple):
 
     def frame(self, nodes: int, reach: np.ndarray, tail_only: np.ndarray, moments: bool) -> Frame:
         """`reach` is in sds. A tail's integrand lies near the later mode, however far off the earlier one is."""
-        reach, tail_only = reach[:, None], tail_only[:, None]
+        reach, tail_only = reach[:, None] * (1.0 if moments else 0.88), tail_only[:, None]
         # A posterior's tails can be far heavier than its sd suggests, though never heavier than the prior's.
         heavy = reach * np.minimum(1 / np.linalg.norm(self.axes, axis=1), _HEAVY)
         wide = np.where(tail_only, heavy * heavy / (heavy + np.abs(self.earlier)), heavy + self.tilt * moments)

@@ -6,6 +6,7 @@ the moments and another for the tail, which for a far outlier lie nowhere near e
 """
 
 import dataclasses
+import threading
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,11 @@ from fastresid.engine.job import Job
 from fastresid.engine.lanes import Ranges
 from fastresid.engine.layout import ranks
 from fastresid.kernels.modes import HOIST_LIMIT
-from fastresid.kernels.predictive import Frame, Record, Rule
+from fastresid.kernels.predictive import COARSE, NARROW, Frame, Record, Rule
 
 NODES = {1: (48, 192, 1536), 2: (40, 96, 256), 3: (24, 44, 80)}  # on each axis, by terms and rung
 _REACH, _WIDEN, _MAX_REACH = 6.3, 2.0, 2000.0
-_STRICT, _LOOSE = np.array([1e-5, 5e-7]), np.array([3e-4, 3e-5])  # coarseness and edge, for moments and for tails
+_FEWEST_NODES = 32  # a quantile needs fewer digits than a mean does
 _SMALL = 64  # records: conditioning on no more than this again is cheap
 _MAX_REPEATS = 4000  # times that a cluster's records may be conditioned on, on average
 BOTH, MOMENTS, TAIL = range(3)
@@ -71,6 +72,7 @@ class Integration:
     def __post_init__(self) -> None:
         self.n, self.q = int(self.series.bounds[-1]), self.series.root.shape[1]
         self.sums: dict[str, np.ndarray] = {}
+        self._lock = threading.Lock()
         # Whether each record still lacks its moments, and its tail.
         self.lacking = np.stack([np.ones(self.n, bool), np.full(self.n, "tail" in self.wanted)])
 
@@ -79,8 +81,7 @@ class Integration:
         bounds, sizes = self.series.bounds, np.diff(self.series.bounds)
         tasks = _fresh(np.arange(len(sizes)), bounds[:-1], bounds[1:])
         if is_linear_gaussian(self.job):
-            for _, positions, results in self._predict(0, self.wanted, tasks, Frame(self.series.root)):
-                self._store(positions, results)
+            self._predict(0, tasks, Frame(self.series.root))
             return self.sums, np.zeros(self.n, bool)
         if self.q == 3 and not self.leave_out:  # too few nodes for a posterior that narrows much
             tasks = self._doubling(tasks)
@@ -128,43 +129,42 @@ class Integration:
         z = np.column_stack([np.ones(len(start)) if x is None else x[tasks.low] for x in records.z])
         return Placement.of(self.job, root, z, before, Normal(*after))
 
-    def _predict(self, nodes: int, wanted: tuple[str, ...], tasks: _Tasks, frames: Frame) -> Any:
-        job, records = self.job, self.series.records
+    def _predict(self, nodes: int, tasks: _Tasks, frames: Frame) -> np.ndarray:
+        """Stores the results that pass, and returns each task's faults."""
+        job, records, faults = self.job, self.series.records, np.zeros(len(tasks.low), np.uint8)
+
+        def deliver(task: np.ndarray, positions: np.ndarray, results: dict[str, np.ndarray]) -> None:
+            tail = {key: results.pop(key) for key in ("log_tail", "is_lower") if key in results}
+            flags = [results.pop(key, np.uint8(0)) for key in ("faults", "tail_faults")]
+            for lacking, found, flag, other in zip(self.lacking, (results, tail), flags, (TAIL, MOMENTS), strict=True):
+                needed = (tasks.role != other).take(task) & lacking.take(positions)
+                passed = needed & (flag == 0)
+                rows = slice(None) if passed.all() else np.flatnonzero(passed)
+                with self._lock:
+                    for key, values in found.items():
+                        if key not in self.sums:
+                            self.sums[key] = np.zeros(self.n, values.dtype)
+                        self.sums[key][positions[rows]] = values[rows]
+                    lacking[positions[rows]] = False
+                    if (failed := needed & ~passed).any():
+                        np.bitwise_or.at(faults, task[failed], flag[failed])
+
         hoist = job.link.uses_exp and self.q == 1 and records.z[0] is None and np.abs(records.eta).max() < HOIST_LIMIT
         rule, run = Rule(job.family, job.link, nodes, bool(hoist)), Ranges(tasks.low, tasks.high)
-        return lanes.predict(
-            job.runtime, rule, wanted, records, frames, self._given(tasks), run, self._subtracts(tasks)
-        )
-
-    def _store(self, positions: np.ndarray, results: dict[str, np.ndarray], rows: Any = slice(None)) -> None:
-        for key, values in results.items():
-            if key not in self.sums:
-                self.sums[key] = np.zeros(self.n, values.dtype)
-            self.sums[key][positions[rows]] = values[rows]
+        lanes.predict(job.runtime, rule, self.wanted, records, frames, self._given(tasks), run, self._subtracts(tasks), deliver)
+        return faults
 
     def _attempt(self, tasks: _Tasks, placement: Placement) -> tuple[np.ndarray, np.ndarray]:
-        """Stores what passes. For each task, whether some record's grid was too coarse, and too narrow."""
-        faults = np.zeros((2, len(tasks.low)), bool)
+        """For each task, whether some record's grid was too coarse, and too narrow."""
+        faults, moments = np.zeros(len(tasks.low), np.uint8), "moments" in self.wanted
         for rung in np.unique(tasks.rung).tolist():
-            chosen, nodes = np.flatnonzero(tasks.rung == rung), NODES[self.q][rung]
-            own = _take(tasks, chosen)
-            frames = _take(placement, chosen).frame(nodes, own.reach, own.role == TAIL, "moments" in self.wanted)
-            for task, positions, results in self._predict(nodes, self.wanted, own, frames):
-                errors = [results.pop("error") / (_STRICT if "moments" in self.wanted else _LOOSE)]
-                parts = [results]
-                if "tail" in self.wanted:
-                    usable = np.abs(results["log_tail"][:, None]) < 1e99
-                    errors.append(np.where(usable, results.pop("tail_error") / _LOOSE, np.inf))
-                    parts.append({key: results.pop(key) for key in ("log_tail", "is_lower")})
-                for lacking, error, found, other in zip(self.lacking, errors, parts, (TAIL, MOMENTS), strict=False):
-                    needed, over = (own.role[task] != other) & lacking[positions], ~(error <= 1)
-                    failed = over[:, 0] | over[:, 1]
-                    self._store(positions, found, needed & ~failed)
-                    lacking[positions[needed & ~failed]] = False
-                    rows = np.flatnonzero(needed & failed)
-                    for fault, flags in zip(faults, over[rows].T, strict=True):
-                        fault[chosen[task[rows[flags]]]] = True
-        return faults[0], faults[1]
+            chosen = np.flatnonzero(tasks.rung == rung)
+            own, nodes = _take(tasks, chosen), NODES[self.q][rung]
+            if (self.q, rung, moments) == (1, 0, False):
+                nodes = _FEWEST_NODES
+            frames = _take(placement, chosen).frame(nodes, own.reach, own.role == TAIL, moments)
+            faults[chosen] = self._predict(nodes, own, frames)
+        return faults & COARSE > 0, faults & NARROW > 0
 
     def _retry(self, tasks: _Tasks, coarse: np.ndarray, narrow: np.ndarray) -> tuple[tuple[np.ndarray, _Tasks], _Tasks]:
         """The tasks to try again where they are, with their indices, and the new tasks that replace the others."""

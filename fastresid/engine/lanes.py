@@ -1,6 +1,6 @@
 """Runs the predictive kernels: cuts runs of records into lanes, and carries each cluster's state between them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -60,14 +60,15 @@ def predict(
     given: list[Ranges],
     run: Ranges,
     leave_out: np.ndarray,
-) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-    """Yields some records' tasks, positions and results, each conditioned on its task's `given` ranges.
+    deliver: Callable[[np.ndarray, np.ndarray, dict[str, np.ndarray]], None],
+) -> None:
+    """Hands some records' tasks, positions and results to `deliver`, each conditioned on its task's `given` ranges.
 
     A record is also conditioned on its run's earlier records, unless `leave_out`: then it is taken out of the given.
     """
     q = len(records.z)
     size = rule.nodes**q if rule.nodes else q * (q + 1)
-    lanes = min(max(runtime.block // 5 // size, 1), runtime.block // RUN)
+    lanes = min(max(runtime.block // 8 // size, 1), runtime.block // RUN)
     pieces = _cut(given, run, leave_out)
 
     def arguments(chosen: np.ndarray, lengths: np.ndarray) -> tuple[Frame, Record, np.ndarray]:
@@ -99,7 +100,7 @@ def predict(
             added = runtime.call(predictive.condition, (rule,), *arguments(chosen, pieces.added))
             states[chosen - first + 1] = added[: len(chosen)]
 
-        def walk(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> tuple:
+        def walk(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> None:
             frame, block, lengths = arguments(chosen, pieces.predicted)
             full = np.resize(chosen, lanes)
             out = runtime.call(
@@ -111,14 +112,12 @@ def predict(
                 leave_out[pieces.task[full]],
                 states[full - first],
             )
-            step, lane = np.nonzero(np.arange(lengths.max())[:, None] < lengths)
-            return (
-                pieces.task[full][lane],
-                pieces.start[full][lane] + step,
-                {k: x[step, ..., lane] for k, x in out.items()},
-            )
+            index = np.flatnonzero(np.arange(lengths.max())[:, None] < lengths)
+            step, lane = np.divmod(index, lanes)
+            piece = full.take(lane)
+            deliver(pieces.task.take(piece), pieces.start.take(piece) + step, {key: x.take(index) for key, x in out.items()})
 
         runtime.map(condition, in_calls(window, pieces.added))
         _running_sums(states, np.append(task, task[-1]))  # a task's last piece adds nothing, so nothing leaks
         carry = states[-1] * (window[-1] + 1 < len(pieces.task) and pieces.task[window[-1] + 1] == task[-1])
-        yield from runtime.map(walk, in_calls(window, pieces.predicted))
+        runtime.map(walk, in_calls(window, pieces.predicted))

@@ -1,10 +1,9 @@
 """Runs kernels on a device, block by block, from a few threads."""
 
-import collections
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -14,12 +13,14 @@ import pyarrow as pa
 from fastresid.engine.cache import compiled
 from fastresid.engine.resources import thread_count
 from fastresid.errors import FastresidError, choose
+from fastresid.kernels.segments import tiled
+from fastresid.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
 # Records in a block. One shape serves every input size, so each kernel is compiled once.
 CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
-_worker = threading.local()
+_CPU_TILE = 1 << 12
 
 
 def empty(n: int, dtype: Any = np.float64) -> np.ndarray:
@@ -27,13 +28,16 @@ def empty(n: int, dtype: Any = np.float64) -> np.ndarray:
     return np.frombuffer(pa.allocate_buffer(n * np.dtype(dtype).itemsize), dtype)
 
 
-def padded(values: np.ndarray, size: int, fill: Any = None) -> np.ndarray:
-    """`values` cut or extended to `size` along the last axis, by default with copies of the first."""
+def padded(values: np.ndarray, size: int, fill: Any = None, read: int | None = None) -> np.ndarray:
+    """`values` cut or extended to `size` along the last axis, by default with copies of the first.
+
+    If only the first `read` places will be read, the others are left as they come.
+    """
     if values.shape[-1] >= size:
         return values[..., :size]
-    out = np.empty((*values.shape[:-1], size), values.dtype)
+    out = empty(math.prod(values.shape[:-1]) * size, values.dtype).reshape(*values.shape[:-1], size)
     out[..., : values.shape[-1]] = values
-    out[..., values.shape[-1] :] = values[..., :1] if fill is None else fill
+    out[..., values.shape[-1] : read] = values[..., :1] if fill is None else fill
     return out
 
 
@@ -62,44 +66,27 @@ class Runtime:
 
     def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
         """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""
-        with jax.enable_x64(True), jax.default_device(self.device), jax.transfer_guard("allow"):
+        with jax.enable_x64(True), jax.default_device(self.device):
             return jax.tree.map(np.asarray, compiled(kernel, static, args, self.device)(*args))
 
-    def stream(
-        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None
-    ) -> Iterator[R]:
-        """`work` on each item, in order, with few in flight. An item that is `alone` gets all threads to itself."""
-        if self.threads == 1 or getattr(_worker, "busy", False):
-            yield from map(work, items)
-            return
-        pool = ThreadPoolExecutor(self.threads, "fastresid", lambda: setattr(_worker, "busy", True))
-        pending: collections.deque[Future[R]] = collections.deque()
-        try:
-            for item in items:
-                solo = alone is not None and alone(item)
-                while len(pending) > (0 if solo else self.threads):
-                    yield pending.popleft().result()
-                if solo:
-                    yield work(item)
-                else:
-                    pending.append(pool.submit(work, item))
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def stream(self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None) -> Iterator[R]:
+        return in_threads(work, items, self.threads, alone)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         items = list(items)
         return [work(items[0])] if len(items) == 1 else list(self.stream(work, items))
 
-    def over_records(self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any) -> Any:
-        """An elementwise kernel over n records, at least one."""
+    def over_records(self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any, light: bool = False) -> Any:
+        """An elementwise kernel over n records, at least one. A `light` one is faster on whole blocks than on tiles."""
         lock = threading.Lock()
         outputs: list[np.ndarray] = []
 
+        tile = min(_CPU_TILE, self.block) if self.device.platform == "cpu" and not light else self.block
+
         def run(start: int) -> Any:
-            block = per_record(lambda x: padded(x[start:], self.block), args)
-            leaves, tree = jax.tree.flatten(self.call(kernel, static, *block))
+            count = min(n - start, self.block)
+            block = per_record(lambda x: padded(x[start:], self.block, read=count + -count % tile), args)
+            leaves, tree = jax.tree.flatten(self.call(tiled, (kernel, tile, static), np.int32(count), *block))
             with lock:
                 outputs[:] = outputs or [empty(n, leaf.dtype) for leaf in leaves]
             for output, leaf in zip(outputs, leaves, strict=True):

@@ -30,7 +30,7 @@ from fastresid.kernels.draws import mix
 
 T = TypeVar("T")
 R = TypeVar("R")
-BLOCKS_PER_BATCH = 4
+BLOCKS_PER_BATCH = 8
 MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
 

@@ -52,7 +52,8 @@ def _direct(batch: Batch, target: str, kinds: Sequence[str], eta: np.ndarray, sd
         return Outcome({}, {})
     data = batch.distribution if "quantile" in kinds else batch.data
     static = (job.family, job.link, tuple(kinds))
-    values, invalid = job.runtime.over_records(residuals, static, batch.n, data, eta, sd, _uniforms(batch, kinds))
+    args, light = (data, eta, sd, _uniforms(batch, kinds)), "quantile" not in kinds
+    values, invalid = job.runtime.over_records(residuals, static, batch.n, *args, light=light)
 
     def words(record: int) -> str:
         where = f"the predictor is {eta[record]:g} in {batch.locate(record)}"

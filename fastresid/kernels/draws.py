@@ -12,7 +12,7 @@ from jax import Array, lax
 from fastresid.kernels.families import FAMILIES, Data
 from fastresid.kernels.links import Mean
 from fastresid.kernels.quantile import score
-from fastresid.kernels.special import log, log1p
+from fastresid.kernels.special import log, log1p, once, stirling
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 INVERSION_LIMIT = 10.0  # of a count's mean; transformed rejection is valid from here up
@@ -37,7 +37,7 @@ def advance(counter: Any) -> Any:
 def uniform(key: Array, counter: Any) -> Array:
     """Strictly between 0 and 1."""
     bits = mix(key + advance(counter)) >> np.uint64(12) | np.uint64(0x3FF0000000000000)
-    return lax.bitcast_convert_type(bits, jnp.float64) - (1 - 2.0**-53)
+    return once(lax.bitcast_convert_type(bits, jnp.float64) - (1 - 2.0**-53))
 
 
 def normal(key: Array, counter: Any) -> Array:
@@ -74,6 +74,11 @@ def count_by_inversion(key: Array, counter: Any, n: Array, p: Array) -> Array:
     return jnp.where(small, jnp.minimum(count, n), jnp.nan)
 
 
+def _log_rise(x: Array, step: Array) -> Array:
+    """log(gamma(x + step) / gamma(x) / x^step)."""
+    return (x + step - 0.5) * log1p(step / x) - step + stirling(x + step) - stirling(x)
+
+
 def count_by_rejection(key: Array, counter: Any, n: Array, p: Array) -> Array:
     """Binomial, with p at most one half, by Hörmann's (1993) transformed rejection."""
     u, sd = uniform(key, counter) - 0.5, jnp.sqrt(n * p * (1 - p))
@@ -81,9 +86,10 @@ def count_by_rejection(key: Array, counter: Any, n: Array, p: Array) -> Array:
     a = -0.0873 + 0.0248 * b + 0.01 * p
     k = jnp.floor((2 * a / inside + b) * u + n * p + 0.5)
 
-    def log_density(y: Array) -> Array:
-        return FAMILIES["binomial"].log_ratio(Mean.of(p), Data(y, n)) + FAMILIES["binomial"].log_constant(Data(y, n))
-
+    # The density relative to the mode's, as two ratios of factorials: one for successes and one for failures.
+    mode = jnp.floor((n + 1) * p)
+    ratio = (k - mode) * log(p * (n - mode + 1) / ((1 - p) * (mode + 1)))
+    ratio -= _log_rise(mode + 1, k - mode) + _log_rise(n - mode + 1, mode - k)
     height = uniform(key, counter + 1) * (2.83 + 5.1 / b) * sd / (a / (inside * inside) + b)
-    accept = (k >= 0) & (k <= n) & (log(height) <= log_density(k) - log_density(jnp.floor((n + 1) * p)))
+    accept = (k >= 0) & (k <= n) & (log(height) <= ratio)
     return jnp.where(accept, k, jnp.nan)

@@ -41,7 +41,9 @@ class _Posterior:
     ) -> None:
         self.family, self.link, self.d, self.eta, self.real, self.factors = family, link, d, eta, real, factors
         intercepts = all(len(f.z) == 1 and f.z[0] is None for f in factors)
-        self.exp_eta = jnp.exp(eta) if hoist and link.uses_exp and intercepts and len(factors) == 1 else None
+        self.never = factors[0].cluster[0] < 0
+        hoist &= link.uses_exp and intercepts and len(factors) == 1
+        self.exp_eta = jnp.exp(segments.apart(eta, self.never)) if hoist else None
         self.units = factors[0].root.shape[-1]
 
     def shift(self, u: Effects) -> Array:
@@ -58,7 +60,8 @@ class _Posterior:
         eta, exp_eta = self.eta + self.shift(u), None
         if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
             f = self.factors[0]
-            exp_eta = self.exp_eta * segments.take(jnp.exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), f.cluster)
+            exp_b = segments.apart(jnp.exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
+            exp_eta = self.exp_eta * segments.apart(segments.take(exp_b, f.cluster), self.never)
         one = jnp.ones_like(eta)
 
         def score(x: Array) -> Array:

@@ -17,7 +17,10 @@ from fastresid.kernels import matrices
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
-from fastresid.kernels.special import log
+from fastresid.kernels.special import log, rough_log
+
+COARSE, NARROW = 1, 2
+_STRICT, _LOOSE = (1e-5, 5e-7), (3e-4, 3e-5)  # on both faults: for moments, and for what only a quantile needs
 
 
 class Rule(NamedTuple):
@@ -117,13 +120,13 @@ class _Grid:
         bound = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
         return bound if len(self.strides) == 1 else jnp.where(self.faces[edge:-edge], 0.0, bound)
 
-    def _errors(self, integrand: Array, total: Array, coarseness: Array) -> Array:
-        """The relative error from too coarse a grid, and the share on its faces: a sign that it is too narrow."""
+    def _faults(self, integrand: Array, total: Array, coarseness: Array, tolerance: tuple[float, float]) -> Array:
+        """COARSE if the rule's error may be too large, and NARROW if too much of the integral lies on the faces."""
         edge = self.strides[-1]
+        inner = (integrand[:, edge:-edge] * coarseness).sum(axis=1)
         faces = integrand[:, 0] + integrand[:, -1] if edge == 1 else jnp.where(self.faces, integrand, 0.0).sum(axis=1)
-        return jnp.stack([(integrand[:, edge:-edge] * coarseness).sum(axis=1), faces]) / jnp.where(
-            total == 0, 1.0, total
-        )
+        coarse, narrow = (~(x <= limit * total) for x, limit in zip((inner, faces), tolerance, strict=True))
+        return (COARSE * coarse + NARROW * narrow).astype(jnp.uint8)
 
     def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
         family, (eta, m) = self.rule.family, self._mean(r)
@@ -131,8 +134,8 @@ class _Grid:
         joint, top = log_weight + own, log_weight.max(axis=1)
         weight = jnp.exp(log_weight - top[:, None])
         total = weight.sum(axis=1)
-        coarseness = self._coarseness(log_weight, eta)
-        out = {"log_total": top + log(total), "error": self._errors(weight, total, coarseness)}
+        coarseness, tolerance = self._coarseness(log_weight, eta), _STRICT if "moments" in wanted else _LOOSE
+        out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
         margin = self.rule.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
 
@@ -149,7 +152,7 @@ class _Grid:
             spread = squares.sum(axis=1)
             out["spread"] = spread / total
             rounding = 1e-24 * total * out["mu"] ** 2  # where nothing varies, the squares are noise
-            out["error"] = jnp.maximum(out["error"], self._errors(squares, spread + rounding, coarseness))
+            out["faults"] |= self._faults(squares, spread + rounding, coarseness, tolerance)
         if "zero" in wanted:
             out["zero"] = average(zero_probability(family, m, r.d))
         if "tail" in wanted:
@@ -161,7 +164,8 @@ class _Grid:
             out["is_lower"], smaller = below < above, jnp.minimum(below, above)
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
             tail = jnp.where(out["is_lower"][:, None], lower, upper)
-            out["tail_error"] = self._errors(tail, smaller, self._coarseness(finite(log(tail)), eta))
+            faults = self._faults(tail, smaller, self._coarseness(rough_log(tail), eta), _LOOSE)
+            out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
         return out
 
 

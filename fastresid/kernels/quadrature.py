@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from fastresid.kernels.special import LOG_ROOT_2PI, log1p, normal_tails, ordered, polynomial
 
-Moments = tuple[Array, Array, Array]
+Moments = tuple[Array, Array, Any]
 _PAIRS = 12  # pairs of nodes in one fused loop: all that the logit needs up to sd 1
 _WIDE = 100.0  # past this sd it is cheaper to integrate over the link's own distribution
 _UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
@@ -82,10 +82,8 @@ def logit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     folded, narrow = jnp.where(low, eta, -eta), jnp.where(sd > _WIDE, 0.0, sd)
     if spread:  # E[p(1 - p)] is the slope of E[p]
         tail, slope = jax.jvp(lambda x: _logit_tail(x, narrow, 2), (folded,), (jnp.ones_like(folded),))
-        variance = jnp.maximum(tail * (1 - tail) - slope, 0.0)
-    else:
-        tail, variance = _logit_tail(folded, narrow, 1), jnp.zeros_like(eta)
-    return _or_wide((*ordered(low, tail, 1 - tail), variance), jax.nn.sigmoid, eta, sd)
+        return _or_wide(tail, jnp.maximum(tail * (1 - tail) - slope, 0.0), low, jax.nn.sigmoid, eta, sd)
+    return _or_wide(_logit_tail(folded, narrow, 1), None, low, jax.nn.sigmoid, eta, sd)
 
 
 def _cloglog(e: Array, low: Any = True) -> Array:
@@ -119,28 +117,31 @@ def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
         return lax.complex(first, second) if spread else first  # one output keeps the nodes in one fused loop
 
     sums = _sum_chunks(chunk, step, lax.stop_gradient(jnp.maximum(peak + 6.2, 7.0))) * step * math.exp(-LOG_ROOT_2PI)
-    tail, variance = centre + sums.real, jnp.maximum(sums.imag - sums.real**2, 0.0)
-    return _or_wide((*ordered(low, tail, 1 - tail), variance), lambda x: -jnp.expm1(-jnp.exp(x)), eta, sd)
+    variance = jnp.maximum(sums.imag - sums.real**2, 0.0) if spread else None
+    return _or_wide(centre + sums.real, variance, low, lambda x: -jnp.expm1(-jnp.exp(x)), eta, sd)
 
 
-def _or_wide(moments: Moments, cdf: Callable[[Array], Array], eta: Array, sd: Array) -> Moments:
-    """`moments`, replaced where sd is very large by integrals over the distribution whose CDF is the inverse link."""
-    scale = jnp.maximum(sd, _WIDE)
+def _or_wide(tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Array], eta: Array, sd: Array) -> Moments:
+    """The moments, from the smaller tail: the lower one where `low`.
 
-    def add(k: Array, totals: Moments) -> Moments:
+    Where sd is very large they come instead from integrals over the distribution whose CDF is the inverse link.
+    """
+    scale, wide = jnp.maximum(sd, _WIDE), sd > _WIDE
+
+    def add(k: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         x = k.astype(eta.dtype) / 4
         p, mass = jax.jvp(cdf, (x,), (jnp.full_like(x, 0.25),))
         z = (eta - x) / scale
-        lower, upper, *_ = normal_tails(z)
         product = p * (1 - p) / 4 * jnp.exp(-0.5 * z * z - LOG_ROOT_2PI) / scale
-        return totals[0] + mass * lower, totals[1] + mass * upper, totals[2] + product
+        return totals[0] + mass * normal_tails(jnp.where(low, z, -z))[0], totals[1] + product
 
-    def replaced(mean: Array, complement: Array, variance: Array) -> Moments:
-        p, q, product = lax.fori_loop(-200, 200, add, (jnp.zeros_like(mean),) * 3)
-        wide = sd > _WIDE
-        return jnp.where(wide, p, mean), jnp.where(wide, q, complement), jnp.where(wide, p * q - product, variance)
+    def widened(tail: Array, variance: Any) -> tuple[Array, Any]:
+        own, product = lax.fori_loop(-200, 200, add, (jnp.zeros_like(tail),) * 2)
+        spread = None if variance is None else jnp.where(wide, own * (1 - own) - product, variance)
+        return jnp.where(wide, own, tail), spread
 
-    return lax.cond(jnp.any(sd > _WIDE), replaced, lambda *kept: kept, *moments)
+    tail, variance = lax.cond(jnp.any(wide), widened, lambda *kept: kept, tail, variance)
+    return (*ordered(low, tail, 1 - tail), variance)
 
 
 def probit_moments(eta: Array, sd: Array, spread: bool) -> Moments:

@@ -4,7 +4,8 @@ A scatter is serial, so each cluster is cut into strips of a few records. A bloc
 are added elementwise, and one value per strip is scattered. One shape serves all cluster sizes.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +21,22 @@ class Strips(NamedTuple):
         """Each per-record array of `tree` as (width, strips), and which slots hold a record."""
         rank = jnp.arange(width, dtype=jnp.int32)[:, None]
         real = rank < self.size
-        index = self.first + jnp.where(real, rank, 0)  # padding repeats a record, so it stays in range
-        return jax.tree.map(lambda x: take(x, index) if jnp.ndim(x) else x, tree), real
+
+        def gather(x: Array) -> Array:
+            # Padding reads on into the next cluster, which is fastest. Only an index must stay in range.
+            values = take(x, self.first + rank)
+            return jnp.where(real, values, 0) if jnp.issubdtype(x.dtype, jnp.integer) else values
+
+        return jax.tree.map(lambda x: gather(x) if jnp.ndim(x) else x, tree), real
 
 
 def take(values: Array, index: Array) -> Array:
     return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def apart(x: Array, never: Array) -> Array:
+    """x, in a loop of its own. A gather does not vectorise, nor does an exponential that XLA fuses with one."""
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[1]
 
 
 def scatter_add(values: Array, index: Array, count: int) -> Array:
@@ -42,3 +53,26 @@ def sums(values: Sequence[Array], cluster: Array, count: int) -> list[Array]:
     # XLA fuses one output at a time. As a complex number, two sums share one loop and one scatter.
     pairs = [total(lax.complex(a, b)) for a, b in zip(values[::2], values[1::2], strict=False)]
     return [part for pair in pairs for part in (pair.real, pair.imag)] + [total(x) for x in values[2 * len(pairs) :]]
+
+
+def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Array, *args: Any) -> Any:
+    """An elementwise kernel over the first n records of a block, a tile at a time.
+
+    A small input then costs little although the block's shape is fixed, and a loop in the kernel runs only as long as
+    its own tile needs.
+    """
+    size = max(len(x) for x in jax.tree.leaves(args) if x.ndim)
+    if tile == size:
+        return kernel(*static, *args)
+
+    @jax.jit  # so that finding the shapes does not trace it a second time
+    def one(start: Array) -> Any:
+        part = jax.tree.map(lambda x: lax.dynamic_slice(x, [start], [tile], allow_negative_indices=False) if x.ndim else x, args)
+        return kernel(*static, *part)
+
+    def step(k: Array, out: Any) -> Any:
+        write = functools.partial(lax.dynamic_update_slice, start_indices=[k * tile], allow_negative_indices=False)
+        return jax.tree.map(lambda whole, part: write(whole, part), out, one(k * tile))
+
+    empty = jax.tree.map(lambda x: jnp.zeros(size, x.dtype), one.eval_shape(n))
+    return lax.fori_loop(jnp.zeros_like(n), (n + tile - 1) // tile, step, empty)

@@ -14,6 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
+def once(x: Any) -> Array:
+    """Marks a value as dear. XLA recomputes all but divisions in every loop that needs them; LLVM drops this one."""
+    return x / 1.0
+
+
 def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     """Lowest power first. Even and odd powers run as two chains, which halves the latency."""
     square = x * x
@@ -39,16 +44,25 @@ def log(x: Any) -> Array:
     biased = lax.shift_right_logical(above + (1024 << 52), jnp.int64(52)) | 0x4330000000000000
     exponent = lax.bitcast_convert_type(biased, jnp.float64) - (2.0**52 + 1024)
     value = exponent * math.log(2) + _log_ratio((mantissa - 1) / (mantissa + 1))
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    return once(jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan)))
 
 
 @jax.custom_jvp
 def log1p(x: Any) -> Array:
-    return jnp.where(jnp.abs(x) < 0.25, _log_ratio(x / (2 + x)), log(1 + x))
+    return once(jnp.where(jnp.abs(x) < 0.25, _log_ratio(x / (2 + x)), log(1 + x)))
 
 
 log.defjvps(lambda dx, _, x: dx / x)
 log1p.defjvps(lambda dx, _, x: dx / (1 + x))
+
+
+def rough_log(x: Array) -> Array:
+    """Within 0.001 for x of at least 0, and -710 at 0: the exponent, and a cubic in the mantissa."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    fraction = lax.bitcast_convert_type(bits & (2**52 - 1) | 0x3FF0000000000000, jnp.float64) - 1
+    biased = lax.shift_right_logical(bits, jnp.int64(52)) & 0x7FF | 0x4330000000000000
+    exponent = lax.bitcast_convert_type(biased, jnp.float64) - (2.0**52 + 1023)
+    return once(exponent * math.log(2) + fraction * polynomial(fraction, (0.98618, -0.40101, 0.10798)))
 
 
 def log_add(a: Any, b: Any) -> Array:
@@ -63,7 +77,7 @@ def divergence(x: Any, mean: Array, log_mean: Array, log_x: Array | None = None)
     v = (x - mean) / jnp.where(x > 0, x + mean, 1.0)
     near = v * (x - mean + x * v * v * polynomial(v * v, [2 / k for k in range(3, 18, 2)]))
     far = x * ((log(x) if log_x is None else log_x) - log_mean) + mean - x
-    return jnp.where(x > 0, jnp.where(jnp.abs(v) < 0.1, near, far), mean)
+    return once(jnp.where(x > 0, jnp.where(jnp.abs(v) < 0.1, near, far), mean))
 
 
 @functools.partial(divergence.defjvp, symbolic_zeros=True)
@@ -90,7 +104,8 @@ def stirling(x: Any) -> Array:
     """log gamma(x) less Stirling's formula (x - 1/2) log x - x + log sqrt(2 pi)."""
     z, skipped, small = _shifted(x)
     shift = (z - 0.5) * log(z) - (x - 0.5) * log(x) - 8 - log(skipped)
-    return polynomial(1 / (z * z), _STIRLING) / z + jnp.where(small, shift, 0.0)
+    r = 1 / z
+    return once(polynomial(r * r, _STIRLING) * r + jnp.where(small, shift, 0.0))
 
 
 def _stirling_slope(x: Array) -> Array:
@@ -98,7 +113,7 @@ def _stirling_slope(x: Array) -> Array:
     pair, r = x * (x + 7), 1 / z
     poles = (2 * x + 7) * polynomial(pair, (720.0, 504.0, 84.0, 4.0)) / skipped
     series = r * r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(_STIRLING)])
-    return series + jnp.where(small, log(z / x) + 0.5 * (1 / x - r) - poles, 0.0)
+    return once(series + jnp.where(small, log(z / x) + 0.5 * (1 / x - r) - poles, 0.0))
 
 
 stirling.defjvps(lambda dx, _, x: dx * _stirling_slope(x))
@@ -119,7 +134,7 @@ def _mills_coefficients(degree: int) -> list[float]:
 def mills(x: Array, degree: int = 21) -> Array:
     """The normal upper tail over the normal density, for x of at least 0. Degree 21 gives 15 digits, and 10 gives 7."""
     r = 1 / (x + 4)
-    return r * polynomial(1 - 8 * r, _mills_coefficients(degree))
+    return once(r * polynomial(1 - 8 * r, _mills_coefficients(degree)))
 
 
 def normal_tails(x: Array) -> tuple[Array, Array, Array, Array]:

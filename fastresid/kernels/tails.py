@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels.special import divergence, log, mills, ordered, stirling
+from fastresid.kernels.special import divergence, log, mills, once, ordered, stirling
 
 Tail = tuple[Array, Array]  # whether it is the lower tail; and its probability, outcome excluded, over the density
 HUGE = 1e40  # as a beta shape, it turns the beta function into the gamma function
@@ -70,24 +70,29 @@ def count_tail(y: Array, b: Any, x: Array, comp: Array, trials: bool) -> Tail:
 
 
 def poisson_tail(y: Array, mu: Array, log_mu: Array) -> Tail:
-    """A few exact terms, then two of Temme's (1979) expansion: good to 3e-5, at one cost for every count."""
-    lower, inverse = mu > y + 0.5, 1 / mu
-    term, total = jnp.ones_like(mu), jnp.zeros_like(mu)
+    """A few exact terms, then two of Temme's (1979) expansion: good to 3e-5, at one cost for every count.
+
+    The differences that can cancel are taken in float64. The rest needs only float32, which is twice as fast.
+    """
+    lower = mu > y + 0.5
+    shapes = jnp.maximum(y - _SHIFT, 1.0), y + _SHIFT + 1  # of the gamma function that remains on each side
+
+    def either(function: Any, dtype: Any = jnp.float32) -> Array:  # computed per record, not per node
+        return jnp.where(lower, *(once(function(a)).astype(dtype) for a in shapes))
+
+    a, scale = either(lambda a: a, y.dtype), either(lambda a: 1 / jnp.sqrt(a))
+    r = jnp.sqrt(2 * jnp.minimum(divergence(a, mu, log_mu, either(log, y.dtype)), 1e30).astype(jnp.float32))
+    q, short, count = jnp.abs(mu - a).astype(jnp.float32) * scale, mu.astype(jnp.float32), y.astype(jnp.float32)
+    rate, term, total = jnp.where(lower, 1 / short, short), jnp.ones_like(short), jnp.zeros_like(short)
     for k in range(_SHIFT):
-        term *= jnp.where(lower, (y - k) * inverse, mu * (1 / (y + k + 1)))
+        term *= rate * jnp.where(lower, count - k, 1 / (count + k + 1))
         total += term
-
-    def either(function: Any) -> Array:  # of the gamma shape that remains; computed per record, not per node
-        return jnp.where(lower, function(jnp.maximum(y - _SHIFT, 1.0)), function(y + _SHIFT + 1))
-
-    a, scale = either(lambda a: a), either(lambda a: 1 / jnp.sqrt(a))
-    r, q = jnp.sqrt(2 * divergence(a, mu, log_mu, either(log))), jnp.abs(mu - a) * scale
-    both = 1 / (r * q)
-    over_r, over_q = q * both, r * both
-    second = over_r**3 - over_q * (over_q * (over_q + jnp.where(lower, scale, -scale)) + scale * scale / 12)
-    rest = (mills(r, 10) + over_q - over_r + jnp.where(q > 0.05, second, 0.0)) * scale
-    rest *= either(lambda a: jnp.exp(stirling(a))) * jnp.where(lower, y - _SHIFT, mu)
-    return lower, total + jnp.where(term > 0, term * rest, 0.0)
+    over_r, over_q, signed = 1 / r, 1 / q, jnp.where(lower, scale, -scale)
+    first = jnp.where(q > 0.02, over_q - over_r, -signed / 3)
+    second = over_r**3 - over_q * (over_q * (over_q + signed) + scale * scale / 12)
+    rest = (mills(r, 10) + first + jnp.where(q > 0.2, second, 0.0)) * scale
+    rest *= either(lambda a: jnp.exp(stirling(a))) * jnp.where(lower, count - _SHIFT, short)
+    return lower, (total + jnp.where(term > 0, term * rest, 0.0)).astype(y.dtype)
 
 
 def beta_binomial_tail(y: Array, n: Any, a: Array, b: Array) -> Tail:
