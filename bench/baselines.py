@@ -1,12 +1,14 @@
 """What a capable user would write for a random-intercept model: vectorised NumPy, and parallel Numba.
 
-Each takes an Arrow table sorted by cluster and returns one. Quadrature has the fewest nodes that reach an absolute error
-of 1e-10, and Newton steps stop at the accuracy that fastresid stops at.
+Each takes an Arrow table sorted by cluster and returns one. Quadrature has the fewest nodes that reach an absolute
+error of 1e-10, and Newton steps stop at the accuracy that fastresid stops at.
 """
 
 import numba
 import numpy as np
 import pyarrow as pa
+
+INVERSE = {"logit": lambda x: 1 / (1 + np.exp(-x)), "cloglog": lambda x: -np.expm1(-np.exp(x))}
 
 NAMES = [
     f"{target}_{kind}" for target in ("conditional", "marginal") for kind in ("mean", "response_resid", "pearson_resid")
@@ -14,16 +16,16 @@ NAMES = [
 STEP = 1e-5  # a last Newton step this short leaves an error near 1e-10
 
 
-def logit_nodes(sd):
+def nodes(sd, link="logit"):
     """The shorter of Gauss-Hermite and the trapezoid rule that meets the accuracy."""
-    eta = np.linspace(-30, 0, 301)[:, None]
+    eta = np.linspace(-30, 30, 601)[:, None]
 
     def trapezoid(n, reach):
         z = np.linspace(-reach, reach, n)
         return z, np.exp(-z * z / 2)
 
     def mean(z, w):
-        return 1 / (1 + np.exp(-eta - sd * z)) @ w / w.sum()
+        return INVERSE[link](eta + sd * z) @ w / w.sum()
 
     exact = mean(*trapezoid(2001, 12))
     for n in range(5, 200):
@@ -37,7 +39,7 @@ def bounds(labels):
     return np.concatenate([[0], np.flatnonzero(labels[1:] != labels[:-1]) + 1, [len(labels)]])
 
 
-def numpy_arrays(y, eta, edges, sd, poisson, nodes, b=None, marginal=True):
+def numpy_arrays(y, eta, edges, sd, poisson, rule, b=None, marginal=True):
     sizes = np.diff(edges)
 
     def moments(x):
@@ -63,7 +65,7 @@ def numpy_arrays(y, eta, edges, sd, poisson, nodes, b=None, marginal=True):
             variance = mu + mu * mu * np.expm1(sd**2)
         else:
             mu = np.zeros(len(y))
-            for z, w in zip(*nodes, strict=True):
+            for z, w in zip(*rule, strict=True):
                 mu += w / (1 + np.exp(-z - eta))
             variance = mu * (1 - mu)
         response = y - mu
@@ -71,10 +73,10 @@ def numpy_arrays(y, eta, edges, sd, poisson, nodes, b=None, marginal=True):
     return out
 
 
-def with_numpy(table, sd, poisson, nodes, supplied=False, marginal=True):
+def with_numpy(table, sd, poisson, rule, supplied=False, marginal=True):
     y, eta, cluster = (table[name].to_numpy() for name in ("y", "eta", "cluster"))
     out = numpy_arrays(
-        y, eta, bounds(cluster), sd, poisson, nodes, table["b"].to_numpy() if supplied else None, marginal
+        y, eta, bounds(cluster), sd, poisson, rule, table["b"].to_numpy() if supplied else None, marginal
     )
     return pa.table(dict(zip(NAMES, out, strict=False)))
 
@@ -85,7 +87,7 @@ def _moments(x, poisson):
     return mu, mu if poisson else mu * (1 - mu)
 
 
-@numba.njit(fastmath=True)
+@numba.njit(fastmath=True, cache=True)
 def mode(y, eta, low, high, sd, poisson):
     b = 0.0
     for _ in range(100):
@@ -151,13 +153,13 @@ def _tuned(y, eta, edges, sd, z, w, out):
                 out[row, i], out[row + 1, i], out[row + 2, i] = m, y[i] - m, (y[i] - m) / np.sqrt(m * (1 - m))
 
 
-def with_numba(table, sd, poisson, nodes, supplied=False, marginal=True, tuned=False):
+def with_numba(table, sd, poisson, rule, supplied=False, marginal=True, tuned=False):
     y, eta, cluster = (table[name].to_numpy() for name in ("y", "eta", "cluster"))
     # The output comes from Arrow's pool, as fastresid's does, so that neither side pays more in page faults.
     rows = 6 if marginal else 3
     out = np.frombuffer(pa.allocate_buffer(8 * rows * len(y))).reshape(rows, -1)
     if tuned:
-        _tuned(y, eta, bounds(cluster), sd, *nodes, out)
+        _tuned(y, eta, bounds(cluster), sd, *rule, out)
     else:
-        _plain(y, eta, bounds(cluster), table["b"].to_numpy() if supplied else eta[:0], sd, poisson, *nodes, out)
+        _plain(y, eta, bounds(cluster), table["b"].to_numpy() if supplied else eta[:0], sd, poisson, *rule, out)
     return pa.table(dict(zip(NAMES, out, strict=False)))

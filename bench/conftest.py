@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -42,7 +43,7 @@ def race(benchmark, note):
         times = {"fastresid": benchmark.stats.stats.min}
         note(seconds=times["fastresid"])
         for name, rival in rivals.items():
-            times[name] = best(rival, rounds) if callable(rival) else rival
+            times[name] = best_of(rival, rounds) if callable(rival) else rival
             note({f"{name} seconds": times[name], f"speed-up over {name}": times[name] / times["fastresid"]})
         benchmark.extra_info.update(times)
         return times
@@ -50,7 +51,7 @@ def race(benchmark, note):
     return run
 
 
-def best(function, rounds):
+def best_of(function, rounds):
     """The best of several rounds, or of fewer once they have taken ten seconds."""
     times = []
     while len(times) < rounds and sum(times) < 10:
@@ -58,6 +59,26 @@ def best(function, rounds):
         function()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+@pytest.fixture
+def best():
+    return best_of
+
+
+@pytest.fixture
+def r_rival():
+    """The seconds that a job of rivals.R takes."""
+
+    def run(*arguments):
+        if not shutil.which("Rscript"):
+            pytest.skip("needs R")
+        command = ["Rscript", Path(__file__).with_name("rivals.R"), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return float(done.stdout.split()[-1])
+
+    return run
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from nlme_tables import nonmem, refused
 import fastresid as fr
 from fastresid.io import nonmem as reader
 from fastresid.io.columns import Role
+from fastresid.io.fortran import read_fixed
 
 TABLE = {"ID": [1, 1, 2], "TIME": [0, 0.5, 12], "DV": [0, -17.3, 1.25e-7]}
 PLAIN = b"TABLE NO.  1\n ID          DV\n  1.0000E+00  2.5000E+00\n  2.0000E+00 -3.5000E-01\n"
@@ -162,3 +163,13 @@ def test_any_damage_gives_a_result_or_a_refusal(written, edits):
         warnings.simplefilter("ignore", fr.FastresidWarning)
         first, second = fr.compare({"a": path, "b": path}, "population").summary["rmse"].to_pylist()
         assert first == second >= 0
+
+
+@given(st.lists(st.floats(1e-17, 1e25) | st.floats(-1e25, -1e-17) | st.just(0.0), min_size=2, max_size=40), st.data())
+def test_the_fixed_format_reads_as_python_does_or_not_at_all(values, data):
+    cells = [b"%12.4E" % value for value in values[: len(values) // 2 * 2]]
+    text = np.frombuffer(b"".join(a + b + b"\n" for a, b in zip(cells[::2], cells[1::2], strict=True)), np.uint8).copy()
+    assert read_fixed(text, 2, [0, 1]).T.ravel().tolist() == list(map(float, cells))
+    text[data.draw(st.integers(0, len(text) - 1))] = data.draw(st.sampled_from(b" -+.ED*/:0\xff"))
+    if (found := read_fixed(text, 2, [0, 1])) is not None:
+        assert found.T.ravel().tolist() == list(map(float, text.tobytes().split()))

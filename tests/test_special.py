@@ -34,10 +34,11 @@ def test_logarithms():
     assert_allclose(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan])), [-np.inf, np.inf, np.nan, np.nan])
 
 
-def test_stirling_error_and_its_slope():
+def test_stirling_error_and_digamma():
     assert_allclose(jax.jit(special.stirling)(X), exact(stirling, X), rtol=1e-13, atol=1e-14)
-    slope = exact(lambda x: mp.digamma(x) - mp.log(x) + 0.5 / x, X)
-    assert_allclose(jax.jit(jax.vmap(jax.grad(special.stirling)))(X), slope, rtol=1e-12, atol=1e-14)
+    assert_allclose(
+        jax.jit(special.digamma_gap)(X, X + 3, 3.0), exact(lambda x: mp.digamma(x + 3) - mp.digamma(x), X), rtol=1e-12
+    )
 
 
 def test_normal_tails():
@@ -56,3 +57,8 @@ def test_log_densities(name):
         d, data["eta"]
     )
     assert_allclose(got, oracle.log_density(model, data["y"], data["eta"], data["n"]), rtol=1e-11, atol=1e-12)
+
+
+def test_trigamma():
+    slope = jax.vmap(jax.grad(lambda x: special.digamma_gap(1.0, x, x - 1)))
+    assert_allclose(jax.jit(slope)(X), exact(lambda x: mp.psi(1, x), X), rtol=1e-7)

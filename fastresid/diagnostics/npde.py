@@ -14,9 +14,10 @@ from scipy import special
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
 from fastresid.engine.resources import memory_limit, whole_number
-from fastresid.engine.runtime import Runtime, empty
+from fastresid.engine.runtime import Runtime
 from fastresid.errors import FailedGroupsWarning, names
 from fastresid.kernels.npde import ranks
+from fastresid.memory import pooled
 from fastresid.nlme.block import by_endpoint, pick_endpoint
 from fastresid.nlme.candidate import candidate, table_name
 from fastresid.nlme.columns import missing
@@ -134,9 +135,14 @@ def _rank(
 
     def run(block: tuple[np.ndarray, np.ndarray]) -> None:
         places, real = block
-        simulated = empty(int(bounds[-1]) * places.size).reshape(-1, *places.shape)
+        simulated = pooled(int(bounds[-1]) * places.size).reshape(-1, *places.shape)
+        first, adjacent = places[0, 0], np.all(np.diff(places.ravel()) == 1)
         for piece, start in zip(pieces, bounds, strict=False):
-            np.take(piece, places, axis=1, out=simulated[start : start + len(piece)], mode="clip")
+            into = simulated[start : start + len(piece)]
+            if adjacent:
+                into[:] = piece[:, first : first + places.size].reshape(into.shape)
+            else:
+                np.take(piece, places, axis=1, out=into, mode="clip")
         *values, singular = runtime.call(ranks, (), simulated, outcome[places], real)
         for result, value in zip(results, (*values, real & singular[:, None]), strict=True):
             result[places[real]] = value[real]

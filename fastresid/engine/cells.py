@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from fastresid.engine.labels import clean_labels
 from fastresid.engine.partition import flat
-from fastresid.engine.runtime import empty
 from fastresid.io.columns import decoded, is_number, is_text
+from fastresid.memory import pooled
 from fastresid.model.glmm import Rule
 
 _NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)$"
@@ -20,7 +20,7 @@ def as_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray | None]:
     column = decoded(column)
     kind = column.type
     if is_number(kind) and not column.null_count and (kind != pa.float64() or column.num_chunks != 1):
-        out = empty(len(column))
+        out = pooled(len(column))
         np.concatenate([out[:0], *(chunk.to_numpy() for chunk in column.chunks)], out=out)
         return out, None
     wrong = None

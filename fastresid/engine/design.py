@@ -11,8 +11,8 @@ import pyarrow as pa
 from fastresid.engine.cells import Cells
 from fastresid.engine.labels import comparable, label_text
 from fastresid.engine.partition import Partition
-from fastresid.engine.runtime import empty
 from fastresid.errors import FastresidError, listing, suggest
+from fastresid.memory import pooled
 from fastresid.model.glmm import FINITE, GLMM
 from fastresid.model.terms import Part, Term
 
@@ -105,7 +105,7 @@ class Design:
         """The fixed predictor. Each coefficient is a number, or an array with one for each group."""
         if isinstance(self.model.fixed, str):
             return self.cells.numbers(self.model.fixed, "the linear predictor", FINITE)
-        eta = empty(self.cells.n)
+        eta = pooled(self.cells.n)
         eta[:] = self.cells.numbers(self.model.offset, "an offset", FINITE) if self.model.offset else 0.0
         # The levels of one factor share a look-up table, so a factor costs the same however many it has.
         tables: dict[tuple[str, Term], dict[Part, Any]] = collections.defaultdict(dict)

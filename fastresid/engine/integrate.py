@@ -151,7 +151,9 @@ class Integration:
 
         hoist = job.link.uses_exp and self.q == 1 and records.z[0] is None and np.abs(records.eta).max() < HOIST_LIMIT
         rule, run = Rule(job.family, job.link, nodes, bool(hoist)), Ranges(tasks.low, tasks.high)
-        lanes.predict(job.runtime, rule, self.wanted, records, frames, self._given(tasks), run, self._subtracts(tasks), deliver)
+        lanes.predict(
+            job.runtime, rule, self.wanted, records, frames, self._given(tasks), run, self._subtracts(tasks), deliver
+        )
         return faults
 
     def _attempt(self, tasks: _Tasks, placement: Placement) -> tuple[np.ndarray, np.ndarray]:

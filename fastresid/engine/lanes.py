@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from fastresid.engine.layout import ranks
-from fastresid.engine.runtime import Runtime, empty, per_record
+from fastresid.engine.runtime import Runtime, per_record
 from fastresid.kernels import predictive
 from fastresid.kernels.predictive import Frame, Record, Rule
+from fastresid.memory import pooled
 
 RUN = 32  # records in a lane
 _CALLS_PER_WINDOW = 64
@@ -77,7 +78,7 @@ def predict(
         index = pieces.start[full] + np.minimum(np.arange(lengths.max())[:, None], np.maximum(lengths, 1) - 1)
 
         def arrange(values: np.ndarray) -> np.ndarray:
-            out = empty(RUN * lanes).reshape(RUN, lanes)  # rows past the longest lane are never read
+            out = pooled((RUN, lanes))  # rows past the longest lane are never read
             out[: len(index)] = values[index]
             return out
 
@@ -115,7 +116,9 @@ def predict(
             index = np.flatnonzero(np.arange(lengths.max())[:, None] < lengths)
             step, lane = np.divmod(index, lanes)
             piece = full.take(lane)
-            deliver(pieces.task.take(piece), pieces.start.take(piece) + step, {key: x.take(index) for key, x in out.items()})
+            deliver(
+                pieces.task.take(piece), pieces.start.take(piece) + step, {key: x.take(index) for key, x in out.items()}
+            )
 
         runtime.map(condition, in_calls(window, pieces.added))
         _running_sums(states, np.append(task, task[-1]))  # a task's last piece adds nothing, so nothing leaks

@@ -106,7 +106,11 @@ class Layout:
     def records(self, block: Block, values: np.ndarray) -> np.ndarray:
         """A block's part of a per-record array. What follows its records is masked."""
         size, count = (block.strip_capacity + 1) * self.width, block.records.stop - block.records.start
-        return padded(values[block.records.start :] if self.order is None else values[self.order[block.records]], size, read=count + self.width)
+        return padded(
+            values[block.records.start :] if self.order is None else values[self.order[block.records]],
+            size,
+            read=count + self.width,
+        )
 
     def strips(self, block: Block) -> tuple[Strips, np.ndarray]:
         """A block's strips, and the cluster of each."""

@@ -1,6 +1,5 @@
 """Runs kernels on a device, block by block, from a few threads."""
 
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -8,12 +7,12 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import pyarrow as pa
 
 from fastresid.engine.cache import compiled
 from fastresid.engine.resources import thread_count
 from fastresid.errors import FastresidError, choose
 from fastresid.kernels.segments import tiled
+from fastresid.memory import pooled
 from fastresid.threads import in_threads
 
 T = TypeVar("T")
@@ -23,11 +22,6 @@ CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
 _CPU_TILE = 1 << 12
 
 
-def empty(n: int, dtype: Any = np.float64) -> np.ndarray:
-    """An array from Arrow's pool, which is aligned for XLA and spares most of a fresh array's page faults."""
-    return np.frombuffer(pa.allocate_buffer(n * np.dtype(dtype).itemsize), dtype)
-
-
 def padded(values: np.ndarray, size: int, fill: Any = None, read: int | None = None) -> np.ndarray:
     """`values` cut or extended to `size` along the last axis, by default with copies of the first.
 
@@ -35,7 +29,7 @@ def padded(values: np.ndarray, size: int, fill: Any = None, read: int | None = N
     """
     if values.shape[-1] >= size:
         return values[..., :size]
-    out = empty(math.prod(values.shape[:-1]) * size, values.dtype).reshape(*values.shape[:-1], size)
+    out = pooled((*values.shape[:-1], size), values.dtype)
     out[..., : values.shape[-1]] = values
     out[..., values.shape[-1] : read] = values[..., :1] if fill is None else fill
     return out
@@ -69,14 +63,18 @@ class Runtime:
         with jax.enable_x64(True), jax.default_device(self.device):
             return jax.tree.map(np.asarray, compiled(kernel, static, args, self.device)(*args))
 
-    def stream(self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None) -> Iterator[R]:
+    def stream(
+        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None
+    ) -> Iterator[R]:
         return in_threads(work, items, self.threads, alone)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         items = list(items)
         return [work(items[0])] if len(items) == 1 else list(self.stream(work, items))
 
-    def over_records(self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any, light: bool = False) -> Any:
+    def over_records(
+        self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any, light: bool = False
+    ) -> Any:
         """An elementwise kernel over n records, at least one. A `light` one is faster on whole blocks than on tiles."""
         lock = threading.Lock()
         outputs: list[np.ndarray] = []
@@ -88,7 +86,7 @@ class Runtime:
             block = per_record(lambda x: padded(x[start:], self.block, read=count + -count % tile), args)
             leaves, tree = jax.tree.flatten(self.call(tiled, (kernel, tile, static), np.int32(count), *block))
             with lock:
-                outputs[:] = outputs or [empty(n, leaf.dtype) for leaf in leaves]
+                outputs[:] = outputs or [pooled(n, leaf.dtype) for leaf in leaves]
             for output, leaf in zip(outputs, leaves, strict=True):
                 output[start : start + self.block] = leaf[: n - start]
             return tree

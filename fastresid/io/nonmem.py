@@ -14,7 +14,9 @@ from pyarrow import csv
 from fastresid.errors import FastresidError, listing
 from fastresid.io.columns import Role, require_column
 from fastresid.io.files import list_files
+from fastresid.io.fortran import read_fixed
 from fastresid.io.sources import Source, is_path, open_source
+from fastresid.memory import pooled
 from fastresid.threads import in_threads
 
 TABLE = "TABLE NO."  # asked for as a column, it gives the number of titles before each row
@@ -142,6 +144,10 @@ class NonmemSource(Source):
         )
 
     def _parse(self, text: np.ndarray, columns: list[str], kind: pa.DataType) -> pa.Table:
+        if kind == pa.float64():
+            values = read_fixed(text, len(self._all), [self._all.index(name) for name in columns])
+            if values is not None:
+                return pa.table(list(values), columns)
         if self._separator == " ":  # the first space after each value becomes a comma; Arrow trims the others
             ends = (text[1:] == 32) & (text[:-1] > 32)
             text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - 32)
@@ -176,7 +182,8 @@ class NonmemSource(Source):
             return pa.table({name: pa.array([], pa.float64()) for name in (*columns, TABLE)})
         texts = [np.frombuffer(run.text, np.uint8) for run in runs]
         try:
-            table = self._parse(np.concatenate(texts), columns, pa.string() if tidied else pa.float64())
+            whole = np.concatenate(texts, out=pooled(sum(map(len, texts)), np.uint8))
+            table = self._parse(whole, columns, pa.string() if tidied else pa.float64())
             sizes = [np.count_nonzero(text == 10) for text in texts] if len(runs) > 1 else [len(table)]
             numbers = pa.array(np.repeat([float(run.table) for run in runs], sizes))
             table = table.append_column(TABLE, numbers)

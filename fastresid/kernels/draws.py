@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels.families import FAMILIES, Data
-from fastresid.kernels.links import Mean
 from fastresid.kernels.quantile import score
 from fastresid.kernels.special import log, log1p, once, stirling
 

@@ -1,13 +1,15 @@
 """Families: the distribution of an outcome given its mean."""
 
+import functools
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from fastresid.kernels import tails
 from fastresid.kernels.links import POSITIVE, REAL, UNIT, Mean, Range
-from fastresid.kernels.special import LOG_ROOT_2PI, divergence, log, log1p, log_add, mills, stirling
+from fastresid.kernels.special import LOG_ROOT_2PI, digamma_gap, divergence, log, log1p, log_add, mills, stirling
 
 
 class Data(NamedTuple):
@@ -64,6 +66,10 @@ class Family:
         """The log density less `log_constant`."""
         raise NotImplementedError
 
+    def slope(self, m: Mean, d: Data) -> Array | None:
+        """The derivative of `log_ratio` in the mean, if that is much cheaper written out than derived."""
+        return None
+
     def log_constant(self, d: Data) -> Any:
         """The part of the log density that is free of the mean. Zero for a count of 0."""
         raise NotImplementedError
@@ -75,9 +81,22 @@ class Family:
         raise NotImplementedError
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_ratio(family: Family, m: Mean, d: Data) -> Array:
+    return family.log_ratio(m, d)
+
+
+@_log_ratio.defjvp
+def _log_ratio_jvp(family: Family, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (m, d), slope = primals, family.slope(*primals)
+    if slope is None:
+        return jax.jvp(lambda m: family.log_ratio(m, d), (m,), tangents[:1])
+    return _log_ratio(family, m, d), slope * tangents[0].mu
+
+
 def log_likelihood(family: Family, m: Mean, d: Data) -> Array:
-    """Of each record, zero inflation and weights included, up to terms free of the mean."""
-    value = family.log_ratio(m, d)
+    """Of each record, zero inflation and weights included, up to terms free of the mean. It has slopes in that only."""
+    value = _log_ratio(family, m, d)
     if d.zero is not None:
         value = jnp.where(d.y == 0, log_add(log(d.zero / (1 - d.zero)), value), value)
     return value if d.weights is None else d.weights * value
@@ -212,6 +231,10 @@ class NegativeBinomial1(Family):
         positive = _log_beta(jnp.maximum(d.y, 1.0), size, _share(d.scale, 1.0))
         return jnp.where(d.y > 0, positive, -size * log1p(d.scale))
 
+    def slope(self, m: Mean, d: Data) -> Array:
+        size = jnp.maximum(m.mu / d.scale, 1e-100)
+        return (digamma_gap(size, size + d.y, d.y) - log1p(d.scale)) / d.scale
+
     def log_constant(self, d: Data) -> Any:
         return -log(jnp.maximum(d.y, 1.0))
 
@@ -263,6 +286,11 @@ class Beta(Family):
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return _log_beta(*_shapes(m, d), Mean.of(d.y))
 
+    def slope(self, m: Mean, d: Data) -> Array:
+        a, b = _shapes(m, d)
+        gap = digamma_gap(a, b, b - a)
+        return d.scale * (log(d.y / (1 - d.y)) + gap)
+
     def log_constant(self, d: Data) -> Any:
         return -log(d.y * (1 - d.y))
 
@@ -290,6 +318,10 @@ class BetaBinomial(Family):
         failures = d.n - d.y
         x = _share(a + d.y, b + failures)
         return _log_beta(a, b, x) - _log_beta(a + d.y, b + failures, x) - _binomial_divergence(d.y, failures, x)
+
+    def slope(self, m: Mean, d: Data) -> Array:
+        a, b = _shapes(m, d)
+        return d.scale * (digamma_gap(a, a + d.y, d.y) - digamma_gap(b, b + (d.n - d.y), d.n - d.y))
 
     def log_constant(self, d: Data) -> Any:
         return _binomial_peak(d.y, d.n - d.y)

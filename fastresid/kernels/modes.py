@@ -58,6 +58,7 @@ class _Posterior:
     def scores(self, u: Effects) -> tuple[Array, Array]:
         """Each record's score and observed information in its predictor."""
         eta, exp_eta = self.eta + self.shift(u), None
+        eta = eta if self.exp_eta is not None else segments.apart(eta, self.never)
         if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
             f = self.factors[0]
             exp_b = segments.apart(jnp.exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
@@ -76,7 +77,10 @@ class _Posterior:
             inside, stiffness = (eta > low) & (eta < high), 1e12 / (gap * gap)
             first = jnp.where(inside, first, stiffness * (edge + jnp.where(eta <= low, gap, -gap) - eta))
             second = jnp.where(inside, second, -stiffness)
-        return jnp.where(self.real, first, 0.0), jnp.where(self.real, -second, 0.0)
+        both = jnp.where(self.real, first, 0.0), jnp.where(self.real, -second, 0.0)
+        if self.exp_eta is not None and self.family.has_deviance and self.d.zero is None:
+            return both  # a few operations, best fused with the sums; more would not vectorise there
+        return segments.apart(both[0], self.never), segments.apart(both[1], self.never)
 
     def derivatives(self, u: Effects) -> tuple[Effects, list[Array], Array]:
         """The gradient, each cluster's own block of the precision, and each record's information."""

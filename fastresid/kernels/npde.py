@@ -31,17 +31,17 @@ def ranks(simulated: jax.Array, observed: jax.Array, real: jax.Array) -> tuple[j
     Cholesky factor of the subject's simulated covariance, the simulated means, and which covariances are singular.
     """
     replicates, _, size = simulated.shape
-    # Whitening is linear, so the mean cancels from the comparison: only the sign of L⁻¹(simulated - observed) counts.
-    gaps = jnp.where(real[..., None], jnp.moveaxis(simulated, 0, -1) - observed[..., None], 0.0)
-    mean = gaps.sum(axis=-1) / replicates
-    centred = gaps - mean[..., None]
-    identity = jnp.eye(size, dtype=gaps.dtype)
-    products = jnp.einsum("sik,sjk->sij", centred, centred) + jnp.where(real[..., None], 0.0, identity)
+    # Whitening is linear, so any origin serves the comparison. The first replicate is near the mean, and needs no pass.
+    shifted = jnp.where(real[..., None], jnp.moveaxis(simulated - simulated[0], 0, -1), 0.0)
+    mean = shifted.sum(axis=-1) / replicates
+    products = jnp.einsum("sik,sjk->sij", shifted, shifted) - replicates * mean[:, :, None] * mean[:, None, :]
+    products += jnp.where(real[..., None], 0.0, jnp.eye(size, dtype=shifted.dtype))
     squares = jnp.diagonal(products, axis1=1, axis2=2)
     pivots, inverse = _eliminate(products)
     free = pivots > _SINGULAR * squares
-    varies = squares > replicates * (1e-12 * mean) ** 2  # beyond the rounding of the mean
-    singular = ~jnp.all(free & varies, axis=-1) | (real.sum(axis=-1) >= replicates)
-    whitened = jnp.einsum("sij,sjk->sik", inverse, gaps)
-    below = [jnp.sum(values < 0, axis=-1, dtype=jnp.int32) for values in (gaps, whitened)]
-    return *below, observed + mean, singular
+    varies = squares > replicates * (1e-12 * (simulated[0] + mean - observed)) ** 2
+    singular = ~jnp.all(free & (varies | ~real), axis=-1) | (real.sum(axis=-1) >= replicates)
+    gap = jnp.where(real, observed - simulated[0], 0.0)
+    whitened = jnp.einsum("sij,sjk->sik", inverse, shifted), jnp.einsum("sij,sj->si", inverse, gap)
+    counts = (jnp.where(values < own[..., None], 1.0, 0.0).sum(axis=-1) for values, own in ((shifted, gap), whitened))
+    return *(count.astype(jnp.int32) for count in counts), simulated[0] + mean, singular

@@ -101,7 +101,7 @@ def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     lambert = jnp.where(low, 0.0, jnp.minimum(rough * (1 - log1p(rough) / (2 + rough)), _UNDERFLOW * narrow))
     peak = jnp.where(low, jnp.minimum((1 + spread) * narrow * narrow, -eta), 1.03 * lambert) / jnp.maximum(narrow, 1e-9)
     step = lax.stop_gradient(jnp.minimum(_step(narrow, 1.45), 0.7 / jnp.sqrt(1 + lambert)))
-    rise = jnp.exp(narrow * step)
+    rise, fall = jnp.exp(narrow * step), jnp.exp(-narrow * step)
 
     def exp_at(shift: Any) -> Array:
         return jnp.exp(jnp.minimum(eta + shift * narrow * step, ceiling))
@@ -111,7 +111,7 @@ def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     def chunk(done: Any) -> Array:
         up, down, first, second = exp_at(done), exp_at(-done), jnp.zeros_like(eta), jnp.zeros_like(eta)
         for weight in _normal_weights(done, step):
-            up, down = up * rise, down / rise
+            up, down = up * rise, down * fall
             a, b = _cloglog(up, low) - centre, _cloglog(down, low) - centre
             first, second = first + weight * (a + b), second + weight * (a * a + b * b)
         return lax.complex(first, second) if spread else first  # one output keeps the nodes in one fused loop

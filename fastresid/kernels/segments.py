@@ -67,7 +67,9 @@ def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Arr
 
     @jax.jit  # so that finding the shapes does not trace it a second time
     def one(start: Array) -> Any:
-        part = jax.tree.map(lambda x: lax.dynamic_slice(x, [start], [tile], allow_negative_indices=False) if x.ndim else x, args)
+        part = jax.tree.map(
+            lambda x: lax.dynamic_slice(x, [start], [tile], allow_negative_indices=False) if x.ndim else x, args
+        )
         return kernel(*static, *part)
 
     def step(k: Array, out: Any) -> Any:

@@ -99,7 +99,6 @@ def _shifted(x: Array) -> tuple[Array, Array, Array]:
     return jnp.where(small, x + 8, x), jnp.where(small, pair * (pair + 6) * (pair + 10) * (pair + 12), 1.0), small
 
 
-@jax.custom_jvp
 def stirling(x: Any) -> Array:
     """log gamma(x) less Stirling's formula (x - 1/2) log x - x + log sqrt(2 pi)."""
     z, skipped, small = _shifted(x)
@@ -108,15 +107,36 @@ def stirling(x: Any) -> Array:
     return once(polynomial(r * r, _STIRLING) * r + jnp.where(small, shift, 0.0))
 
 
-def _stirling_slope(x: Array) -> Array:
+def _digamma_rest(x: Array) -> tuple[Array, Array, Array]:
+    """digamma(x) less the logarithm of the shifted argument, that argument, and where it was shifted."""
     z, skipped, small = _shifted(x)
-    pair, r = x * (x + 7), 1 / z
-    poles = (2 * x + 7) * polynomial(pair, (720.0, 504.0, 84.0, 4.0)) / skipped
-    series = r * r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(_STIRLING)])
-    return once(series + jnp.where(small, log(z / x) + 0.5 * (1 / x - r) - poles, 0.0))
+    r = 1 / z
+    poles = jnp.where(small, (2 * x + 7) * polynomial(x * (x + 7), (720.0, 504.0, 84.0, 4.0)) / skipped, 0.0)
+    return r * (r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(_STIRLING[:6])]) - 0.5) - poles, z, small
 
 
-stirling.defjvps(lambda dx, _, x: dx * _stirling_slope(x))
+@jax.custom_jvp
+def digamma_gap(x: Array, end: Array, step: Array) -> Array:
+    """digamma(end) - digamma(x), where `step` is end - x: given apart, it keeps its digits when x is large."""
+    (low, z, low_shifted), (high, _, high_shifted) = _digamma_rest(x), _digamma_rest(end)
+    shift = jnp.where(high_shifted, 8.0, 0.0) - jnp.where(low_shifted, 8.0, 0.0)
+    return once(log1p((step + shift) / z) + (high - low))
+
+
+def _trigamma(x: Array) -> Array:
+    """To seven digits, which is all that a Newton step or a conditional sd needs."""
+    x = jnp.where(x < 1e30, x, 1e30)
+    outer = x * (x + 3)
+    inner, z = outer + 2, x + 4
+    shared = 1 / (z * outer * inner)  # one division serves the four poles and the series
+    r = shared * outer * inner
+    poles = ((2 * outer + 9) * inner * inner + (2 * inner + 1) * outer * outer) * (shared * z) ** 2
+    return poles + r * (1 + r * (0.5 + r * polynomial(r * r, (1 / 6, -1 / 30, 1 / 42, -1 / 30))))
+
+
+digamma_gap.defjvps(
+    lambda dx, _, x, end, step: -_trigamma(x) * dx, lambda de, _, x, end, step: _trigamma(end) * de, None
+)
 
 
 @functools.cache

@@ -1,0 +1,134 @@
+"""Every verb through Python and the command line, at three sizes, beside the fastest reference for the same job."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import references
+from inputs import Case, save, worst_difference
+from pyarrow import csv
+
+import fastresid as fr
+
+FASTRESID = Path(sys.executable).with_name("fastresid")
+SIZES = [1000, 100_000, 10_000_000]
+TARGETS = ["conditional", "marginal"]
+COUNTS = {"centre": 1.0, "spread": 0.5}
+CASES = {
+    "bernoulli": Case(),
+    "probit": Case(link="probit", sd=0.7, spread=0.6),
+    "cloglog": Case(link="cloglog", centre=-1.5, sd=0.7, spread=0.5),
+    "binomial": Case(keys=(("trials", "trials"),)),
+    "gaussian": Case("gaussian", "identity", (("sigma", 0.8),)),
+    "poisson": Case("poisson", "log", **COUNTS),
+    "poisson-sqrt": Case("poisson", "sqrt", centre=5.0, sd=0.5, spread=0.4),
+    "nbinom2": Case("nbinom2", "log", (("theta", 2.0),), **COUNTS),
+    "gamma": Case("gamma", "log", (("shape", 3.0),), **COUNTS),
+    "gamma-inverse": Case("gamma", "inverse", (("shape", 3.0),), centre=3.0, sd=0.15, spread=0.1),
+    "nbinom1": Case("nbinom1", "log", (("alpha", 1.5),), **COUNTS),
+    "beta": Case("beta", "logit", (("precision", 12.0),), sd=0.6, spread=0.5),
+    "betabinomial": Case("betabinomial", "logit", (("precision", 8.0), ("trials", "trials")), spread=0.5),
+    "zero-inflated": Case("poisson", "log", (("zero_inflation", 0.2),), sd=0.5, **COUNTS),
+    "huge-counts": Case("poisson", "log", centre=20.0),
+    "no-random-effects": Case("poisson", "log", layout="none", **COUNTS),
+    "slope": Case(layout="slope"),
+    "nested": Case(layout="nested"),
+    "crossed": Case(layout="crossed"),
+    "text-labels": Case(layout="text"),
+    "shuffled": Case(layout="shuffled"),
+    "clusters-of-one": Case(sizes=(1, 1)),
+    "one-cluster": Case(sizes=(10**8, 10**8)),
+    "small-groups": Case(layout="groups", sizes=(10, 10)),
+}
+IN_R = dict.fromkeys(["nested", "crossed"], "lme4")
+IN_R |= dict.fromkeys(["nbinom1", "beta", "betabinomial", "zero-inflated"], "glmmtmb")
+R_LIMIT = 100_000  # R takes minutes and tens of gigabytes at the largest size
+
+
+def through_the_command_line(process, note, folder, n, *arguments):
+    """A cold start compiles the same kernels at any size, so it is timed at the smallest."""
+    if n == SIZES[0]:
+        note({"cold command seconds": process(FASTRESID, *arguments, FASTRESID_CACHE=str(folder / "cache"))[0]})
+    seconds, peak = process(FASTRESID, *arguments)
+    note({"command seconds": seconds, "command megabytes": peak})
+    for file in folder.glob("*.parquet"):
+        file.unlink()
+
+
+@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("name", CASES)
+def test_residuals(name, n, size, race, note, process, r_rival, tmp_path):
+    case = CASES[name]
+    table, model = case.records(size(n), seed=1).drop_columns("b"), case.model()
+    arguments = save(tmp_path, table, model)
+    result, rivals, theirs = fr.residuals(table, model, TARGETS, by=case.by), {}, None
+    assert result.column(-1).null_count == 0
+    if name not in IN_R:
+        label = "statsmodels" if case.layout == "none" else "numba"
+        rivals[label] = (
+            references.with_statsmodels(table) if case.layout == "none" else references.with_numba(case, table)
+        )
+        theirs = rivals[label]()
+    elif n <= R_LIMIT:
+        rivals[IN_R[name]] = r_rival(IN_R[name], tmp_path)
+        theirs = csv.read_csv(tmp_path / "rival.csv")
+    if theirs is not None:
+        # A residual of a count near 1e9 has the rounding of its mean in it.
+        difference = worst_difference(
+            result.select([c for c in result.column_names if name != "huge-counts" or "mean" in c]), theirs
+        )
+        assert difference < (1e-4 if name in IN_R else 1e-6)
+        note(difference=difference)
+    del result, theirs
+    race(lambda: fr.residuals(table, model, TARGETS, by=case.by), 3 if n > R_LIMIT else 9, **rivals)
+    options = ["--target", ",".join(TARGETS), *["--by", case.by] * bool(case.by), "-o", tmp_path / "out.parquet"]
+    through_the_command_line(process, note, tmp_path, n, "residuals", *arguments, *options)
+
+
+POISSON = Case("poisson", "log", **COUNTS)
+
+
+@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("verb", ["summarize", "check", "simulate", "study"])
+def test_verbs(verb, n, size, race, note, process, r_rival, tmp_path):
+    table, model = POISSON.records(size(n), seed=2).drop_columns("b"), POISSON.model()
+    table = table.append_column("replicate", [table["cluster"].to_numpy() // 50])
+    arguments, rivals, runs = save(tmp_path, table, model), {}, iter(range(99))
+    ours = {
+        "summarize": lambda: fr.summarize(table, model),
+        "check": lambda: fr.check(table, model),
+        "simulate": lambda: fr.simulate(table, model, 5),
+        "study": lambda: fr.study(arguments[0], model, tmp_path / f"study{next(runs)}", by="replicate"),
+    }[verb]
+    result = ours()
+    if verb == "summarize":
+        residuals = references.with_numba(POISSON, table)
+
+        def sums():
+            columns = [column.to_numpy() for column in residuals().columns]
+            return [
+                (columns[k + 2] @ columns[k + 2], columns[k + 1] @ columns[k + 1], columns[k + 1].mean())
+                for k in (0, 3)
+            ]
+
+        assert np.allclose(result["pearson_chi2"], [row[0] for row in sums()], rtol=1e-8)
+        rivals["numba"] = sums
+    elif verb != "study" and n <= R_LIMIT:
+        rivals["DHARMa" if verb == "check" else "lme4"] = r_rival(
+            *(["dharma", tmp_path, "all"] if verb == "check" else ["simulate", tmp_path, 5])
+        )
+    del result
+    race(ours, 1 if n > R_LIMIT else 5, **rivals)
+    options = {"simulate": ["--draws", 5], "study": ["--by", "replicate"]}.get(verb, [])
+    if verb == "study" and n == SIZES[0]:  # each run needs a folder of its own, or it would only resume
+        cache = str(tmp_path / "cache")
+        note(
+            {
+                "cold command seconds": process(
+                    FASTRESID, verb, *arguments, *options, "-o", tmp_path / "cold", FASTRESID_CACHE=cache
+                )[0]
+            }
+        )
+    output = tmp_path / ("out" if verb == "study" else "out.parquet")
+    through_the_command_line(process, note, tmp_path, n * (verb != "study"), verb, *arguments, *options, "-o", output)
