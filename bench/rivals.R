@@ -15,7 +15,7 @@ jobs <- list(
       simulated <- simulateResiduals(fit)
       testDispersion(simulated, plot = FALSE)
       testUniformity(simulated, plot = FALSE)
-      if (identical(arguments[3], "all")) list(testZeroInflation(simulated, plot = FALSE), testOutliers(simulated, "binomial", plot = FALSE))
+      if (identical(arguments[3], "all")) list(testZeroInflation(simulated, plot = FALSE), testOutliers(simulated, type = "binomial", plot = FALSE))
     })
   },
   simulate = function() {

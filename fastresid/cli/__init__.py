@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that help is instant."""
 
+import gc
 import signal
 import sys
 import warnings
@@ -57,7 +58,20 @@ def run(arguments: list[str] | None = None) -> int:
     return 3 if any(failures) else 0
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("fastresid's commands do not load pandas", name=name)
+
+
 def main() -> None:
     # Leaving by an exception removes temporary files, which the default action would not.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.exit(run())
+    # Start-up is most of a small command. Arrow imports pandas if it can, though only Dask has a use for it here,
+    # and the collector walks JAX's modules again and again as they load, and once more at exit.
+    if not any(argument.startswith("--scheduler") for argument in sys.argv):
+        sys.meta_path.insert(0, _NoPandas())
+    gc.set_threshold(100_000)
+    status = run()
+    gc.freeze()
+    sys.exit(status)

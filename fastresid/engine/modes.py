@@ -14,6 +14,7 @@ from fastresid.engine.runtime import padded, per_record
 from fastresid.errors import FastresidError
 from fastresid.kernels import modes as kernel
 from fastresid.kernels.families import Data
+from fastresid.memory import pooled
 
 _FAR = 0.25  # conditional sds: supplied modes further than this from stationary are reported
 
@@ -119,8 +120,8 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
     given = [np.array([values is not None for values in factor.supplied]) for factor in factors]
     b = [_supplied(batch, factor) for factor in factors]
     eta = batch.eta
-    for factor, modes, mask in zip(factors, b, given, strict=True):
-        eta = eta + factor.shift(modes) if mask.any() else eta
+    for z, values in (pair for factor in factors for pair in zip(factor.z, factor.supplied, strict=True)):
+        eta = eta if values is None else np.add(eta, values if z is None else z * values, out=pooled(batch.n))
     supplied = any(mask.any() for mask in given)
     want_sd &= len(factors) == 1
 
@@ -135,8 +136,7 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
         report_unconverged(batch, factors[k], result["converged"])
         solved = _apply(root, result["u"])
         b[k] += solved
-        shift = factors[k].shift(solved)
-        eta = np.add(shift, eta, out=shift if shift.base is None else None)
+        eta = np.add(eta, factors[k].shift(solved), out=pooled(batch.n))
 
     if supplied:
         effects = []

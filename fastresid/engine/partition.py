@@ -163,6 +163,12 @@ class Partition:
 
     def constant(self, values: np.ndarray) -> np.ndarray:
         """Whether each record has the value of its part's first record."""
+        if self.grouped and self.n:  # neighbours tell, without a copy, when all is well
+            same = np.ones(self.n, bool)
+            np.equal(values[1:], values[:-1], out=same[1:])
+            same[self.first] = True
+            if same.all():
+                return same
         return values == self.spread(values[self.first])
 
     def first_where(self, rows: np.ndarray) -> dict[int, int]:
