@@ -63,7 +63,7 @@ def _total_sampler(batch: Batch, typical: np.ndarray) -> tuple[Callable[[range],
 def departures(batch: Batch, draws: int) -> Iterator[list[np.ndarray]]:
     """For each factor, (draws, clusters): the observed clusters first, then lots of simulated ones."""
     job, d = batch.job, batch.data
-    typical = job.runtime.over_records(means, (job.family, job.link), batch.n, batch.eta)[0]
+    typical = job.runtime.over_records(means, (job.family, job.link), batch.n, batch.eta, light=True)[0]
     typical = typical * d.n * (1.0 if d.zero is None else 1 - d.zero)
     with np.errstate(divide="ignore"):
         measures = [_departure(batch, factor, typical) for factor in batch.factors]

@@ -40,7 +40,9 @@ class Sampler:
 
     def _run(self, kernel: Callable[..., Any], rows: Any, *args: Any) -> np.ndarray:
         keys = self.keys[rows]
-        return self.runtime.over_records(kernel, (), len(keys), keys, np.uint64(self.used), *args)
+        return self.runtime.over_records(
+            kernel, (), len(keys), keys, np.uint64(self.used), *args, light=kernel is draws.uniform
+        )
 
     def _next(self, kernel: Callable[..., Any], *args: Any, retry: Any = None) -> np.ndarray:
         """Each record tries again on its own counter until it succeeds, so its draw is the same in any company."""
@@ -94,7 +96,7 @@ def outcomes(job: Job, data: Data, eta: np.ndarray, keys: np.ndarray, span: rang
     """(draws, records), at predictors of that shape."""
     family, d = job.family, tiled(data._replace(y=None), len(span))
     sampler = Sampler(job.runtime, draw_keys(keys, span))
-    mu, comp = job.runtime.over_records(means, (family, job.link), eta.size, eta.ravel())
+    mu, comp = job.runtime.over_records(means, (family, job.link), eta.size, eta.ravel(), light=True)
     with np.errstate(all="ignore"):
         y = family.draw(mu, comp, d, sampler)
     if d.zero is not None:
