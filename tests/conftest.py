@@ -1,3 +1,5 @@
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -5,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from fastresid.cli import run
 
+# Test processes share compiled kernels, and keep them out of the user's own cache.
+os.environ.setdefault("FASTRESID_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "fastresid"))
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )

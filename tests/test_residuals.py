@@ -149,7 +149,7 @@ def test_parameters_from_the_records():
     data = {"y": [1, 1], "rep": [1, 2], "b0": [0.0, 3.0], "s": [1.0, 4.0]}
     model = fr.GLMM("gaussian", "y", {"1": "b0"}, sigma="s")
     assert fr.residuals(data, model, "typical", by="rep")["typical_pearson_resid"].to_pylist() == [1, -0.5]
-    with pytest.raises(fr.FastresidError, match="'b0'.*constant within a group"):
+    with pytest.raises(fr.FastresidError, match=r"'b0'.*constant within a group"):
         fr.residuals(data, model, "typical")
     with pytest.raises(fr.FastresidError, match="'s' is a column of both"):
         fr.residuals(data, model, "typical", by="rep", estimates={"rep": [1, 2], "s": [1, 1]})

@@ -47,4 +47,5 @@ def outlier_note(table: pa.Table, listed: int) -> str:
     rows = table.filter(pc.equal(table["check"], "outliers"))
     found, expected = (pc.sum(rows[name], min_count=0).as_py() for name in ("statistic", "expected"))
     shown = "." if not listed else ":" if listed >= found else f". The {listed} most extreme:"
-    return f"Records with a quantile residual beyond {OUTLIER:.2f}: {found:,.0f}, against {expected:,.3g} expected by chance{shown}"
+    chance = f"{expected:,.{0 if expected > 99 else 2}f} expected by chance"
+    return f"Records with a quantile residual beyond {OUTLIER:.2f}: {found:,.0f}, against {chance}{shown}"

@@ -33,7 +33,7 @@ def _conditional(batch: Batch, y: np.ndarray, v: np.ndarray, zeros: bool) -> Res
     found = solve(job, data, eta, effects, batch.groups.repeated(times), True, False)
     eta = eta.reshape(y.shape)
     for factor, root, result in zip(batch.factors, roots, found, strict=True):
-        report_unconverged(batch, factor, result["converged"].reshape(times, -1).all(axis=0))
+        report_unconverged(batch, factor, result["converged"].reshape(times, -1).min(axis=0))
         eta = eta + factor.shift(np.einsum("ijc,jdc->idc", root, result["u"].reshape(len(root), times, -1)))
     static = (job.family, job.link, ("quantile", "zero")[: 1 + zeros])
     values, _ = job.runtime.over_records(residuals, static, y.size, data, eta.ravel(), None, v.ravel())

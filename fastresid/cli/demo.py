@@ -38,10 +38,9 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
         seconds.append(time.perf_counter() - start)
     print_table(table.slice(0, 3))
     runtime = Runtime(device, threads)
-    print(
-        f"\nThroughput: {len(y) / seconds[1] / 1e6:.1f} million records per second on the {runtime.device.platform.upper()} "
-        f"with {runtime.threads} threads ({seconds[1]:.2f} s; the first run took {seconds[0]:.2f} s)."
-    )
+    where = f"the {runtime.device.platform.upper()} with {runtime.threads} threads"
+    print(f"\nThroughput: {len(y) / seconds[1] / 1e6:.1f} million records per second on {where}", end=" ")
+    print(f"({seconds[1]:.2f} s; the first run took {seconds[0]:.2f} s).")
 
 
 COMMANDS = (demo,)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -108,7 +108,13 @@ def summarize(
     from fastresid.diagnostics.summarize import summarize
     from fastresid.diagnostics.totals import NO_RECORDS
 
-    shared = {"by": o.listed(by), "estimates": estimates, "device": device, "threads": threads, "encoding": encoding}
+    shared: dict[str, Any] = {
+        "by": o.listed(by),
+        "estimates": estimates,
+        "device": device,
+        "threads": threads,
+        "encoding": encoding,
+    }
     table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
     deliver(table, output, [*target_notes(table), RATIO_NOTE])
     if per_cluster:  # a cluster with no usable record is no failure of its group

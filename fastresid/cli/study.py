@@ -83,19 +83,13 @@ def study(
         for table in split_overview(result.overview):
             print_table(table, rest=f"{output / 'overview.parquet'} has them all.")
             print()
-        print_notes(
-            [
-                f"rejection is the share of analysed replicates with p at most {LEVEL}; mcse is its Monte Carlo standard error.",
-                RATIO_NOTE,
-            ]
-        )
+        rejection = f"rejection is the share of analysed replicates with p at most {LEVEL}."
+        print_notes([rejection, "mcse is the Monte Carlo standard error.", RATIO_NOTE])
         if report is not None:
             result.report(report)
     elif report is not None:
         warnings.warn("A shard writes no report. The run without --shard does.", FastresidWarning, stacklevel=1)
-    warn_of_status(
-        result.summary, [name for name in [*(o.listed(by) or []), replicate] if name in result.summary.column_names]
-    )
+    warn_of_status(result.summary, [c for c in result.summary.column_names if c in (*(o.listed(by) or []), replicate)])
 
 
 def info(device: o.Device = "auto", threads: o.Threads = None) -> None:

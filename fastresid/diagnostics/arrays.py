@@ -47,7 +47,7 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
         raise FastresidError(f"There is no such {kind} residual: {reason}.")
     static = (FAMILIES[model.family], LINKS[model.link], (kind,))
     parts = [keys.get(key) for key in ("trials", str(model.scale), "weights", "zero_inflation")]
-    given = [0.0 if y is None else y, *parts, eta, sd]
+    given: list[Any] = [0.0 if y is None else y, *parts, eta, sd]
     if any(isinstance(value, jax.core.Tracer) for value in given):
         return _traced(static, given)
 
@@ -82,7 +82,7 @@ def _traced(static: tuple[Any, ...], given: list[Any]) -> Any:
     def function(*values: Any) -> Any:
         supply = iter(values)
         *data, eta, sd = (None if value is None else next(supply) for value in given)
-        out, invalid = residuals(*static, Data(*data), eta, sd)
+        out, invalid = residuals(static[0], static[1], static[2], Data(*data), eta, sd)
         return jnp.where(False if invalid is None else invalid, jnp.nan, out[static[2][0]])
 
     return _elementwise(function)(*jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in present)))

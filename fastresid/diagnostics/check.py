@@ -63,7 +63,7 @@ def outliers(
 
     `options` are by, estimates, seed, device, threads and encoding.
     """
-    job = Job.open(records, model, **{"by": None, "estimates": None} | options)
+    job = Job.open(records, model, **options)
     return Checker(job, covariates, 0, False, listed=None).run().outliers
 
 
@@ -107,7 +107,8 @@ class Checker:
         return stream.run(self.job, self.batch, self.finish)
 
     def batch(self, batch: Batch) -> _Found:
-        status, evidence, z = np.full(len(batch.status), OK, object), [], np.empty(0)
+        status, z = np.full(len(batch.status), OK, object), np.empty(0)
+        evidence: list[Evidence] = []
         if batch.n:
             with np.errstate(all="ignore"):  # a failed group's numbers are discarded
                 evidence, z, invalid = self._evidence(batch)
@@ -144,7 +145,7 @@ class Checker:
             return {}
         job, family, design = self.job, self.job.family, evidence[0].design
         # Without n_fixed, an intercept is all that is sure.
-        parameters = totals.constants.get("parameters", 1 + other_parameters(job.model)) * (not self.known)
+        parameters = np.asarray(totals.constants.get("parameters", 1 + other_parameters(job.model))) * (not self.known)
         verdicts = (references.exact if self.exact else references.simulated)(evidence[0], parameters)
         binary = family.has_trials & (design["several trials",] == 0)
         verdicts["dispersion"].skip(binary, "the mean of a binary outcome fixes its variance")

@@ -13,7 +13,7 @@ TARGETS = {
     "typical": "at random effects of zero: how far records lie from the typical cluster",
     "marginal": "averaged over the random effects: how well a new cluster is predicted",
     "loo": "given the cluster's other records: whether a record surprises, without its own pull on its cluster",
-    "sequential": "given the cluster's earlier records: under the model, its quantile residuals are independent N(0, 1)",
+    "sequential": "given the cluster's earlier records: under the model, quantile residuals are independent N(0, 1)",
 }
 KINDS = ("mean", "variance", "response", "pearson", "deviance", "quantile")
 

@@ -69,7 +69,7 @@ def stream_residuals(
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
-        results = {}
+        results: dict[str, np.ndarray] = {}
         for name in targets:
             values, invalid, _ = evaluate(batch, name, kinds)
             refuse_alone(batch, name, invalid)

@@ -102,7 +102,8 @@ class Summary:
         return sums, status
 
     def totals(self, batch: Batch, modes: Modes | None = None) -> Totals:
-        sums, statuses = {}, {}
+        sums: dict[str, np.ndarray] = {}
+        statuses = {}
         for target in self.targets:
             (totals,), statuses[target] = self._sums(batch, target, modes, [batch.groups])
             sums |= {f"{target} {key}": batch.by_group(values) for key, values in totals.items()}
@@ -141,7 +142,7 @@ class Summary:
             n = placed(factor.clusters.sizes, 0)
             own = np.where(batch.status[group] != OK, batch.status[group], np.where(n > 0, OK, NO_RECORDS))
             effects = {}
-            found = {"mode": modes and modes.b[k]} | (
+            found: dict[str, Any] = {"mode": modes and modes.b[k]} | (
                 {"mode_sd": modes and modes.sd} if len(batch.factors) == 1 else {}
             )
             for prefix, values in found.items():

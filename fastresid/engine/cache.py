@@ -25,7 +25,10 @@ from fastresid.io.write import atomic
 
 # The simplifier turns exp(a) exp(b) back into exp(a + b), and x / sqrt(y) into a call that does not vectorise.
 # Blocks already run side by side, so splitting one across threads only adds hand-overs.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner"}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner",
+}
 _compiled: dict[Any, Any] = {}
 _locks: dict[Any, threading.Lock] = {}
 
@@ -69,9 +72,8 @@ def _load(path: Path, device: Any) -> Any:
             checksum, entry = file.read(32), file.read()
             if not _private(os.fstat(file.fileno())) or hashlib.sha256(entry).digest() != checksum:
                 return None
-        return serialize_executable.deserialize_and_load(
-            *pickle.loads(entry), backend=device.client, execution_devices=[device]
-        )
+        code, inputs, outputs = pickle.loads(entry)
+        return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
     except Exception:  # whatever is wrong with an entry, compiling again mends it
         return None
 

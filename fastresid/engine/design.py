@@ -46,9 +46,8 @@ def refuse_absent_levels(model: GLMM, seen: Levels) -> None:
     for column, named in named_levels(all_terms(model)).items():
         observed = seen.get(column, {})
         for level in sorted(set(named) - set(observed.values())) if observed else ():
-            raise FastresidError(
-                f"The model has {column}[{level}], but {level!r} occurs nowhere in {column!r}. {suggest(level, observed)}"
-            )
+            near = suggest(level, observed)
+            raise FastresidError(f"The model has {column}[{level}], but {level!r} occurs nowhere in {column!r}. {near}")
 
 
 def audit_levels(model: GLMM, seen: Levels) -> None:

@@ -27,7 +27,7 @@ class Normal(NamedTuple):
 def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]) -> Normal:
     tasks, q, _ = root.shape
     mean, covariance = np.zeros((tasks, q)), np.tile(np.eye(q), (tasks, 1, 1))
-    sizes = sum(part.high - part.low for part in given)
+    sizes = np.sum([part.high - part.low for part in given], axis=0)
     informed = np.flatnonzero(sizes)
     lot = np.cumsum(sizes[informed]) // (16 * job.runtime.block)  # tasks may repeat records, so bound the copies
     for chosen in np.split(informed, np.flatnonzero(np.diff(lot)) + 1) if len(informed) else ():

@@ -91,7 +91,7 @@ class Integration:
             spent += np.bincount(split.cluster, sum(r.high - r.low for r in self._given(split)), len(sizes))
             split = _take(split, (spent <= _MAX_REPEATS * sizes)[split.cluster])
             tasks, placement = _join([again[1], split]), _join([_take(placement, again[0]), self._place(split)])
-        return self.sums, self.lacking.any(axis=0)
+        return self.sums, self.lacking[0] | self.lacking[1]
 
     @staticmethod
     def _doubling(tasks: _Tasks) -> _Tasks:
@@ -135,8 +135,9 @@ class Integration:
 
         def deliver(task: np.ndarray, positions: np.ndarray, results: dict[str, np.ndarray]) -> None:
             tail = {key: results.pop(key) for key in ("log_tail", "is_lower") if key in results}
-            flags = [results.pop(key, np.uint8(0)) for key in ("faults", "tail_faults")]
-            for lacking, found, flag, other in zip(self.lacking, (results, tail), flags, (TAIL, MOMENTS), strict=True):
+            flags = [results.pop(key, np.zeros(len(task), np.uint8)) for key in ("faults", "tail_faults")]
+            parts: list[dict[str, np.ndarray]] = [results, tail]
+            for lacking, found, flag, other in zip(self.lacking, parts, flags, (TAIL, MOMENTS), strict=True):
                 needed = (tasks.role != other).take(task) & lacking.take(positions)
                 passed = needed & (flag == 0)
                 rows = slice(None) if passed.all() else np.flatnonzero(passed)
@@ -192,5 +193,5 @@ class Integration:
         split = [_fresh(np.repeat(tasks.cluster[parting], pieces), low, high)]
         for role, lacking in zip((MOMENTS, TAIL), self.lacking, strict=True):
             chosen = ~stay & single & (tasks.role == BOTH) & lacking[tasks.low]
-            split.append(_fresh(*_take(tasks, chosen)[:3], role))
+            split.append(_fresh(tasks.cluster[chosen], tasks.low[chosen], tasks.high[chosen], role))
         return (failed[stay], _take(again, stay)), _join(split)

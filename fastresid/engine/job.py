@@ -58,8 +58,8 @@ class Job:
     def open(
         records: Any,
         model: ModelLike,
-        by: str | Sequence[str] | None,
-        estimates: Any,
+        by: str | Sequence[str] | None = None,
+        estimates: Any = None,
         device: Any = None,
         threads: int | None = None,
         encoding: str | None = None,

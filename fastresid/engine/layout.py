@@ -54,7 +54,7 @@ class _Arranged:
 
 
 class Layout:
-    """Records sorted by the first factor's clusters. A unit is a part of `units`, and shares no cluster with another."""
+    """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`."""
 
     def __init__(self, factors: Sequence[Partition], units: Partition, block: int) -> None:
         self.factors = [self._arrange(factor, units, k > 0) for k, factor in enumerate(factors)]

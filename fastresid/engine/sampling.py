@@ -48,7 +48,7 @@ class Sampler:
         """Each record tries again on its own counter until it succeeds, so its draw is the same in any company."""
         start, args = self.used, tuple(np.asarray(arg, np.float64) for arg in args)
         values = self._run(kernel, slice(None), *args)
-        rows = np.flatnonzero(np.isnan(values)) if retry else []
+        rows = np.flatnonzero(np.isnan(values) if retry else [])
         for _ in range(_ATTEMPTS):
             if not len(rows):
                 break

@@ -152,7 +152,7 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
     """The modes, and which units converged.
 
     A step is judged by the slope at its end, which needs no logarithm. It is refused and quartered if the slope has
-    swung more than halfway round, and the next is doubled if Newton's steps are not shrinking, as on an exponential tail.
+    swung more than halfway round. The next is doubled if Newton's steps are not shrinking, as on an exponential tail.
     """
 
     def step(state: Any) -> Any:

@@ -14,8 +14,8 @@ from jax import Array, lax
 
 
 class Strips(NamedTuple):
-    first: Array  # position of each strip's first record
-    size: Array  # records in each strip; 0 in padding
+    first: Any  # position of each strip's first record
+    size: Any  # records in each strip; 0 in padding
 
     def arrange(self, width: int, tree: Any) -> tuple[Any, Array]:
         """Each per-record array of `tree` as (width, strips), and which slots hold a record."""

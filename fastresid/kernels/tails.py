@@ -78,7 +78,8 @@ def poisson_tail(y: Array, mu: Array, log_mu: Array) -> Tail:
     shapes = jnp.maximum(y - _SHIFT, 1.0), y + _SHIFT + 1  # of the gamma function that remains on each side
 
     def either(function: Any, dtype: Any = jnp.float32) -> Array:  # computed per record, not per node
-        return jnp.where(lower, *(once(function(a)).astype(dtype) for a in shapes))
+        below, above = (once(function(a)).astype(dtype) for a in shapes)
+        return jnp.where(lower, below, above)
 
     a, scale = either(lambda a: a, y.dtype), either(lambda a: 1 / jnp.sqrt(a))
     r = jnp.sqrt(2 * jnp.minimum(divergence(a, mu, log_mu, either(log, y.dtype)), 1e30).astype(jnp.float32))

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def _value(key: str, value: object, rule: Rule | None) -> Value:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise FastresidError(f"{key} must be a number or the name of a column, not {value!r}.")
-    if rule and not (abs(value) < 1e308 and rule[1](float(value))):
+    if rule and not (-1e308 < cast(float, value) < 1e308 and rule[1](float(value))):
         raise FastresidError(f"{key} is {value}, but must be {rule[0]}.")
     return float(value)
 
@@ -191,8 +191,8 @@ class GLMM(_Description):
                 f"A {kind} model must name its link, as packages disagree on the default. Set it to log or inverse."
             )
         takes = {kind.parameter: True, "trials": kind.has_trials, "zero_inflation": kind.discrete}
-        for key, given in (parameter | {"trials": trials, "zero_inflation": zero_inflation}).items():
-            if given is not None and not takes.get(key):
+        for key, extra in (parameter | {"trials": trials, "zero_inflation": zero_inflation}).items():
+            if extra is not None and not takes.get(key):
                 instead = f" Its parameter is {kind.parameter}." if key in parameter and kind.parameter else ""
                 raise FastresidError(f"The {kind} family takes no {key!r}; remove it.{instead}")
         if kind.parameter and parameter.get(kind.parameter) is None:
@@ -253,7 +253,7 @@ def _fixed(fixed: object, offset: str | None) -> str | tuple[tuple[str, Value], 
     if isinstance(fixed, str):
         if offset is not None:
             raise FastresidError(
-                f"offset {offset!r} would count twice: the column {fixed!r} holds the whole fixed predictor. Remove offset."
+                f"offset {offset!r} would count twice: {fixed!r} holds the whole fixed predictor. Remove offset."
             )
         return _column("fixed", fixed)
     if not hasattr(fixed, "items"):

@@ -22,7 +22,7 @@ Term = tuple[Part, ...]  # empty for the intercept
 def parse_term(text: object) -> Term:
     text = "1" if text == 1 else text
     refusal = FastresidError(
-        f"Cannot read the term {str(text)[:80]!r}. Write 1, a column, column[level], or a product of those joined by ':'."
+        f"Cannot read the term {str(text)[:80]!r}. Write 1, a column, column[level], or a product joined by ':'."
     )
     if not isinstance(text, str) or not 0 < len(text.strip()) <= _MAX_LENGTH:
         raise refusal

@@ -39,7 +39,7 @@ def _against_band(axes: Axes, x: np.ndarray, y: np.ndarray, band: Any, label: st
 
 @styled
 def qq(found: Displays) -> Figure:
-    z = np.sort(*found.numbers("quantile"))
+    z = np.sort(found.numbers("quantile")[0])
     n, k = len(z), _ranks(len(z))
     x = special.ndtri((k + 0.5) / n)
     if "quantile" in found.tallies:
@@ -160,7 +160,7 @@ def draw_table(
         )
     if target is not None:
         raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
-    job = Job.open(table, model, **{"by": None, "estimates": None} | options)
+    job = Job.open(table, model, **options)
     return DISPLAYS[name](displays.from_model(Checker(job, x, 0, False)))
 
 

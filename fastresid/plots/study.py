@@ -43,8 +43,8 @@ def write_study_report(path: str | os.PathLike[str], overview: pa.Table) -> None
     counts, means = split_overview(overview)
     measures = means["measure"].unique().to_pylist()
     rates = [name for name in measures if name.endswith("_rejection")]
-    sets = [(f"Share of replicates rejected at {LEVEL:.0%}", rates, LEVEL)]
-    sets += [("Means over replicates", [name for name in measures if name not in rates], None)]
+    others = [name for name in measures if name not in rates]
+    sets = [(f"Share of replicates rejected at {LEVEL:.0%}", rates, LEVEL), ("Means over replicates", others, None)]
     figures = (
         (
             f"{title}, with two Monte Carlo standard errors either side.",
