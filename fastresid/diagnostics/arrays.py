@@ -81,7 +81,8 @@ def _traced(static: tuple[Any, ...], given: list[Any]) -> Any:
 
     def function(*values: Any) -> Any:
         supply = iter(values)
-        *data, eta, sd = (None if value is None else next(supply) for value in given)
+        filled: list[Any] = [None if value is None else next(supply) for value in given]
+        *data, eta, sd = filled
         out, invalid = residuals(static[0], static[1], static[2], Data(*data), eta, sd)
         return jnp.where(False if invalid is None else invalid, jnp.nan, out[static[2][0]])
 

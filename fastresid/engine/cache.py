@@ -20,7 +20,6 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
-from fastresid.errors import FastresidError
 from fastresid.io.write import atomic
 
 # The simplifier turns exp(a) exp(b) back into exp(a + b), and x / sqrt(y) into a call that does not vectorise.
@@ -79,10 +78,12 @@ def _load(path: Path, device: Any) -> Any:
 
 
 def _store(path: Path, kernel: Any) -> None:
-    with contextlib.suppress(FastresidError, ValueError, RuntimeError), atomic(path) as temporary:
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # the kernel works without its entry
         entry = pickle.dumps(serialize_executable.serialize(kernel))
-        temporary.chmod(0o600)
-        temporary.write_bytes(hashlib.sha256(entry).digest() + entry)
+        path.unlink(missing_ok=True)  # or the new entry would inherit a bad one's permissions
+        with atomic(path) as temporary:
+            temporary.chmod(0o600)
+            temporary.write_bytes(hashlib.sha256(entry).digest() + entry)
 
 
 def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any) -> Any:

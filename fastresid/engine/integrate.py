@@ -134,7 +134,7 @@ class Integration:
         job, records, faults = self.job, self.series.records, np.zeros(len(tasks.low), np.uint8)
 
         def deliver(task: np.ndarray, positions: np.ndarray, results: dict[str, np.ndarray]) -> None:
-            tail = {key: results.pop(key) for key in ("log_tail", "is_lower") if key in results}
+            tail: dict[str, np.ndarray] = {key: results.pop(key) for key in ("log_tail", "is_lower") if key in results}
             flags = [results.pop(key, np.zeros(len(task), np.uint8)) for key in ("faults", "tail_faults")]
             parts: list[dict[str, np.ndarray]] = [results, tail]
             for lacking, found, flag, other in zip(self.lacking, parts, flags, (TAIL, MOMENTS), strict=True):
