@@ -236,3 +236,43 @@ def test_needs_neither_jax_nor_matplotlib():
     loaded = subprocess.check_output([sys.executable, "-c", code, COMMON_KA, VARYING_KA], text=True).split()
     assert "fastresid.nlme" in loaded
     assert not {"jax", "matplotlib"} & set(loaded)
+
+
+def test_cluster_labels_restart_in_each_by_group(herds):
+    one = herds.to_pandas()
+    frame = pd.concat([one, one], ignore_index=True).assign(row=range(2 * len(one)))
+    frame.insert(1, "replicate", np.repeat([1, 2], len(one)))
+    frame.insert(1, "scenario", "a")
+    result = fr.compare({"a": frame, "b": frame[::-1]}, "marginal")
+    assert result.facts["Subjects"] == "30, by column replicate:herd"
+    assert result.subjects["subject"][0].as_py() == "1:1"
+    assert result.plot("clusters").axes
+    for name, count in (("replicate", 2), ("scenario:herd", 15)):
+        named = fr.Candidate(frame, columns={"subject": name})
+        assert fr.compare([named, named], "marginal").summary["n_subjects"].to_pylist() == [count] * 2
+
+
+def test_a_crossed_factor_does_not_split_the_clusters(herds):
+    frame = herds.to_pandas()
+    frame.insert(2, "period", frame.groupby("herd").cumcount())
+    assert fr.compare([frame, frame], "marginal").facts["Subjects"] == "15, by column herd"
+
+
+def test_bql_marks_censoring_and_a_mark_that_fits_no_row_warns():
+    table = fit([1, 2, 3], [9, 2, 3], BQL=[1, 0, 0], TYPE=[1, 1, 2])
+    assert rmse([table, table], "population") == [0, 0]
+    with pytest.warns(fr.FastresidWarning, match="no row whose TYPE is '3'"):
+        fr.compare([table, table], "population", censored="TYPE=3")
+
+
+def test_no_individual_prediction_of_monolix_stands_in_for_the_population():
+    table = fit([1, 2], [2, 2], indivPred_SAEM=[1, 2])
+    with refused("cannot stand in"):
+        fr.compare([table, fr.Candidate(table, columns={"population": "indivPred_SAEM"})], "population")
+
+
+def test_a_cell_that_is_no_number_names_its_file_once(tmp_path):
+    (path := tmp_path / "a.csv").write_text("ID,TIME,DV,PRED\n1,1,<LOQ,1\n1,2,2,2\n")
+    with refused("'<LOQ'") as error:
+        fr.compare({"a": path, "b": path}, "population")
+    assert str(error.value).count("a.csv") == 1

@@ -174,3 +174,16 @@ def test_command(cli, tmp_path):
     assert done.status == 0
     assert pd.read_csv(tmp_path / "vpc.csv").statistic.tolist() == ["p5", "p50", "p95", "below_lloq"] * 2
     assert (tmp_path / "vpc.html").read_text("utf-8").count("<img") == 2
+
+
+def test_predictions_of_another_model_are_pointed_out():
+    simulated = replicates(TWO, [[1, 2], [3, 4]], PRED=[1, 3] * 2)
+    assert not fr.vpc(TWO | {"PRED": [1, 3.0001]}, simulated, prediction_corrected=True).notes
+    with pytest.warns(fr.FastresidWarning, match="different models"):
+        fr.vpc(TWO | {"PRED": [3, 1]}, simulated, prediction_corrected=True)
+
+
+@pytest.mark.parametrize("check", [fr.vpc, fr.npde])
+def test_endpoints_that_only_the_simulations_name_are_not_pooled(check):
+    with refused("several endpoints.*'DVID'"):
+        check(TWO, replicates(TWO, [[1, 2], [3, 4]], DVID=[1, 2] * 2))

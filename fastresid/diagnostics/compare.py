@@ -224,7 +224,7 @@ class Comparison:
         if first.subject_table:
             table = self._matched.common[first.tables.index(first.subject_table)]
             count = first.subjects.count if len(self.blocks) == 1 else Partition.of([table.subjects()], table.n).count
-            subjects = f"{count:,}, by column {table.roles['subject'].strip()}"
+            subjects = f"{count:,}, by column {':'.join(name.strip() for name in table.subject_columns)}"
         targets = []
         for target in self.targets:
             columns = ", ".join(names(table.roles[TARGETS[target]].strip() for table in self._tables))

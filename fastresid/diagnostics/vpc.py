@@ -1,13 +1,14 @@
 """Visual predictive checks: observed percentiles against the spread of simulated ones."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastresid.errors import FastresidError, names
+from fastresid.errors import FastresidError, FastresidWarning, names
 from fastresid.nlme.bins import Cells, bin_edges, percentiles_of_sorted
 from fastresid.nlme.block import by_endpoint, pick_endpoint
 from fastresid.nlme.candidate import Candidate, finite, named, table_name
@@ -184,6 +185,14 @@ class Vpc:
         records = self._records
         if self._alone and "typical" in records.roles:
             typical = records.complete(records.roles["typical"])
+            if "typical" in simulations.roles and not np.allclose(
+                simulations.first_prediction(), typical, 1e-2, 1e-2 * np.abs(typical).mean()
+            ):
+                self.notes.append(
+                    f"The PRED of {records.name} is not that of {simulations.name}, and each is corrected by its own. "
+                    "Unless the replicates vary the estimates, they are of different models, and the check is unfair."
+                )
+                warnings.warn(self.notes[-1], FastresidWarning, stacklevel=2)
         elif "typical" in simulations.roles:
             typical = simulations.first_prediction()
         else:

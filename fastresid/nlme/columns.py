@@ -63,6 +63,18 @@ def copied_columns(source: Source) -> list[str]:
     return [name for name in source.names[source.names.index("row") + 1 :] if not _RESULT.fullmatch(name)]
 
 
+def cluster_columns(source: Source, outcome: str) -> list[str]:
+    """The by and cluster columns of a residual table, which it does not tell apart."""
+    copied = copied_columns(source) if is_residual_table(source) else []
+    return copied[: copied.index(outcome)] if outcome in copied else []
+
+
+def subject_columns(source: Source, name: str) -> list[str]:
+    """One column, or several joined as in `replicate:herd`."""
+    parts = [name] if source.has(name) else name.split(":")
+    return [require_column(part, source.names, source.description) for part in parts]
+
+
 def _outcome_of_residuals(source: Source) -> dict[str, str]:
     """The outcome column, with its trials, that reproduces the table's own residuals."""
     pairs = [(f"{t}_mean", f"{t}_{kind}_resid") for kind in ("response", "pearson", "deviance") for t in MEANINGS]
@@ -101,9 +113,11 @@ def _given(source: Source, given: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for word, name in given.items():
         role = TARGETS.get(choose("role", word, _USUAL | TARGETS), word)
-        found[role] = require_column(name, source.names, source.description)
+        column = subject_columns(source, name)[-1] if role == "subject" else name
+        found[role] = require_column(column, source.names, source.description)
         for other in MEANINGS.keys() - {role} if role in MEANINGS else ():
-            if found[role] in all_of(source, *_USUAL[other], f"{other}_mean"):
+            monolix = other == "conditional" and found[role].strip().casefold().startswith(("indivpred", "indpred"))
+            if monolix or found[role] in all_of(source, *_USUAL[other], f"{other}_mean"):
                 raise FastresidError(
                     f"Column {name!r} of {source.description} is the prediction {MEANINGS[other]}, so it cannot "
                     f"stand in for the {word} one. Choose its own target, or rename the column if it is misnamed."
@@ -121,8 +135,8 @@ def find_roles(source: Source, given: Mapping[str, str], *, simulated: bool = Fa
                 f"Cannot tell which column of {source.description} is the outcome. Make it with the kinds mean and "
                 "response, or name the column with --column observed=NAME (and trials=NAME for a binomial)."
             )
-        if found["observed"] in (copied := copied_columns(source))[1:]:
-            found.setdefault("subject", copied[0])
+        if clusters := cluster_columns(source, found["observed"]):
+            found.setdefault("subject", clusters[0])
     if (
         simulated
         and "observed" not in found

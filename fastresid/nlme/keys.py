@@ -84,11 +84,11 @@ class Key:
     def labels(self) -> list[list[pa.Array]]:
         """For each table, the parts that must be equal."""
         # Only NONMEM takes a returning ID for a new subject. Against other tables, occurrence tells the two apart.
-        titled = all(t.titled for t in self._tables)
+        whole = all(t.titled for t in self._tables) or all(len(t.subject_columns) > 1 for t in self._tables)
         parts = [
             alike(
                 [
-                    t.subjects() if titled and name == t.roles.get("subject") else t.labels(name)
+                    t.subjects() if whole and name == t.roles.get("subject") else t.labels(name)
                     for t, name in zip(self._tables, names, strict=True)
                 ]
             )

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastresid.engine.labels import label_text
 from fastresid.errors import FastresidError
-from fastresid.nlme.columns import copied_columns, is_residual_table
+from fastresid.nlme.columns import cluster_columns
 from fastresid.nlme.join import Keys, group_codes, others, partners
 from fastresid.nlme.keys import Key, describe
 from fastresid.nlme.records import Records
@@ -134,12 +134,6 @@ def _outcomes_differ(a: Records, b: Records) -> np.ndarray:
         return ~(np.abs(np.log(x) - y) <= of_x.slack(x) / x + of_y.slack(y) + 1e-14) | (x <= 0)
 
 
-def _clusters(table: Records) -> list[str]:
-    """The by and cluster columns of a residual table."""
-    copied = copied_columns(table.source) if is_residual_table(table.source) else []
-    return copied[: copied.index(table.roles["observed"])] if table.roles["observed"] in copied else []
-
-
 def check_agreement(tables: Sequence[Records], key: Key, strata: Sequence[str]) -> None:
     """Refuses matched records whose outcomes, subjects or strata differ."""
 
@@ -159,7 +153,9 @@ def check_agreement(tables: Sequence[Records], key: Key, strata: Sequence[str]) 
                     what, k, differ, shown, "Fits must be of the same data, and the key must identify a record."
                 )
 
-    clusters = [name for name in dict.fromkeys(c for t in tables for c in _clusters(t))]
+    clusters = [
+        name for name in dict.fromkeys(c for t in tables for c in cluster_columns(t.source, t.roles["observed"]))
+    ]
     shared = [name for name in clusters if sum(table.source.has(name) for table in tables) > 1]
     for name in dict.fromkeys((*shared, *strata)):
         check_labels(f"Column {name!r}", [(table, name) for table in tables if table.source.has(name)])

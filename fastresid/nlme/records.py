@@ -15,7 +15,15 @@ from fastresid.errors import FastresidError, FastresidWarning, names, suggest
 from fastresid.io.columns import Role, decoded, is_number, require_column
 from fastresid.io.nonmem import TABLE, NonmemSource, open_table
 from fastresid.nlme.candidate import Candidate, finite
-from fastresid.nlme.columns import ENDPOINTS, TARGETS, all_of, find_roles, prediction_column
+from fastresid.nlme.columns import (
+    ENDPOINTS,
+    TARGETS,
+    all_of,
+    cluster_columns,
+    find_roles,
+    prediction_column,
+    subject_columns,
+)
 from fastresid.nlme.precision import Precision
 from fastresid.nlme.rows import WORDS, Kind, Rule, is_set
 from fastresid.nlme.values import LARGEST, as_labels, as_numbers, labels_differ, printed_digits, span
@@ -52,7 +60,9 @@ class Records:
         self.titled = isinstance(source, NonmemSource) and source.titled
         self.endpoints = [self.roles["endpoint"]] if "endpoint" in self.roles else all_of(source, *ENDPOINTS)
         flag, level = censoring_flag(censored)
-        self.flags = dict.fromkeys(all_of(source, "CENS", "BLQ")) | dict.fromkeys(all_of(source, *names(flag)), level)
+        self.flags = dict.fromkeys(all_of(source, "CENS", "BLQ", "BQL")) | dict.fromkeys(
+            all_of(source, *names(flag)), level
+        )
         self.notes: list[str] = []
         self.rows: np.ndarray | None = None  # None is all of them
         self._numbers: dict[str, np.ndarray] = {}
@@ -75,6 +85,27 @@ class Records:
         if not self.n:
             why = "".join(f" {count:,} rows: {words}." for words, count in self.left_out().items())
             raise FastresidError(f"There are no observations in {source.description}.{why} Check the table.")
+        self.subject_columns = self._subject_columns()
+
+    def _subject_columns(self) -> list[str]:
+        if "subject" in self.candidate.columns:
+            return subject_columns(self.source, self.candidate.columns["subject"])
+        known = cluster_columns(self.source, self.roles["observed"])
+        if len(known) < 2:
+            return names(self.roles.get("subject"))
+        # Cluster labels restart in each by group. Crossed factors, taken together, leave most records alone.
+        chosen, count = known[:1], 1
+        for name in known:
+            more = [*chosen, name] if count > 1 else [name]
+            parts = Partition.of([self.labels(column) for column in more], self.n).count
+            if parts > count and (count == 1 or 2 * parts <= self.n):
+                chosen, count = more, parts
+        self.roles["subject"] = chosen[-1]
+        self.notes.append(
+            f"The clusters of {self.name} are taken to be {':'.join(chosen)}, of its columns {', '.join(known)}. "
+            "Name others with --column subject=A or subject=A:B."
+        )
+        return chosen
 
     def _check_size(self) -> None:
         where = self.source.description
@@ -105,6 +136,8 @@ class Records:
                 marked = is_set(self.numbers(flag))
             else:
                 marked = ~labels_differ(self.labels(flag), pa.repeat(level, self.n))
+                if not marked.any():
+                    self.warn(f"has no row whose {flag.strip()} is {level!r}, so that marks nothing as censored.")
             kinds[marked & (kinds != Kind.DOSE)] = Kind.CENSORED
         outcome = self.roles["observed"]
         self._mark_missing(outcome, kinds, Kind.MISSING_OUTCOME)
@@ -222,6 +255,8 @@ class Records:
 
     def subjects(self) -> pa.Array:
         """Each record's subject, with a returning ID told apart."""
+        if len(self.subject_columns) > 1:
+            return pc.binary_join_element_wise(*(label_text(self.labels(c)) for c in self.subject_columns), ":")
         labels = self.labels(self.roles["subject"])
         if self._visits is None:
             return labels

@@ -14,7 +14,7 @@ from fastresid.io.columns import Reread, Role, is_number, require_column
 from fastresid.io.nonmem import TABLE, NonmemSource, open_table
 from fastresid.nlme.block import rescaled
 from fastresid.nlme.candidate import Candidate
-from fastresid.nlme.columns import find_roles, first_of
+from fastresid.nlme.columns import ENDPOINTS, all_of, find_roles, first_of
 from fastresid.nlme.keys import describe
 from fastresid.nlme.precision import Precision
 from fastresid.nlme.records import Records
@@ -46,6 +46,9 @@ class Simulations:
         titled = isinstance(source, NonmemSource) and source.titled
         self._mark = roles.get("replicate", TABLE if titled else None)
         self.keys = self._shared_keys(key)  # the observed table's name for each, and ours
+        # An endpoint that only the simulations know of would be pooled. CMT alone may be a model's own business.
+        told = any(changes(observed.labels(name)).any() for name in observed.endpoints) or "endpoint" in observed.roles
+        self._endpoints = [] if told else all_of(source, *(name for name in ENDPOINTS if name != "CMT"))
         self.count = 0
 
     def _shared_keys(self, given: Sequence[str]) -> dict[str, str]:
@@ -72,6 +75,7 @@ class Simulations:
         numeric = [self.roles["observed"], *self._rule.columns, self.roles["typical"] if predictions else None]
         wanted = dict.fromkeys(filter(None, numeric), Role.NUMBER)
         wanted |= {c: Role.VALUE if c == self.roles.get("time") else Role.LABEL for c in self.keys.values()}
+        wanted |= dict.fromkeys(self._endpoints, Role.LABEL)
         start = 0
         for table in self.source.tables(wanted | ({self._mark: Role.LABEL} if self._mark else {})):
             for offset in range(0, len(table), _BATCH) if self._rule.columns else ():
@@ -178,6 +182,13 @@ class Simulations:
         at = self._first_difference(table, rows)
         if at is not None or len(table) % rows.n:
             raise self._misaligned(table, rows, len(table) if at is None else at, before)
+        for name in () if before else self._endpoints:
+            labels = flat(table[name].slice(0, rows.n)).filter(rows.own(rows.kinds) <= Kind.CENSORED.value)
+            if changes(as_labels(name, labels)).any():
+                raise FastresidError(
+                    f"{self.name} has several endpoints (column {name!r}), but {rows.name} does not tell them apart. "
+                    "Endpoints are never pooled: add the column to it."
+                )
         outcome = self._matrix(table, self.roles["observed"], rows, before)
         return Batch(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
 

@@ -25,9 +25,10 @@ def as_numbers(name: str, column: Any, source: Source, start: int = 0) -> np.nda
     if is_text(column.type):
         column = pc.if_else(pc.equal(column, "."), None, column)
         if (row := pc.index(pc.match_substring_regex(column, _NUMBER), False).as_py()) >= 0:
+            place = source.locate(start + row).removesuffix(f" of {source.description}")
             raise FastresidError(
                 f"Column {name!r} of {source.description} holds {column[row].as_py()[:40]!r} in "
-                f"{source.locate(start + row)}, which is no number. Correct it, or leave the cell empty."
+                f"{place}, which is no number. Correct it, or leave the cell empty."
             )
         column = pc.utf8_trim_whitespace(column)
     try:

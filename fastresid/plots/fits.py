@@ -100,7 +100,7 @@ def observed(block: Block) -> Figure:
 @styled
 def clusters(block: Block) -> Figure:
     word, ylim = block.cluster_word, residual_limits(block)
-    column = block.require_subjects().roles["subject"]
+    column = ":".join(block.require_subjects().subject_columns)
     levels, x = block.subject_labels.take(block.subjects.first), block.subjects.codes + 1.0
     figure, axes = grid(len(block.targets), len(block.names), block.title(f"Residuals by {word}"), (4.2, 2.7))
     for panel, pair in _panels(block, axes):
