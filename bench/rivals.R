@@ -24,14 +24,15 @@ jobs <- list(
   },
   # Modes at known parameters, by one evaluation of the Laplace deviance, and then the conditional residuals.
   lme4 = function() {
+    suppressMessages(library(lme4))
     best(function() {
       frame <- lme4::glFormula(y ~ 0 + offset(eta) + (1 | cluster) + (1 | other), d, binomial)
       deviance <- do.call(lme4::mkGlmerDevfun, c(frame, list(control = lme4::glmerControl(tolPwrss = 1e-10))))
       deviance(c(cluster = 1, other = 0.5)[names(frame$reTrms$cnms)])
-      mean <<- environment(deviance)$resp$mu
-      (d$y - mean) / sqrt(mean * (1 - mean))
+      fitted_mean <<- environment(deviance)$resp$mu
+      (d$y - fitted_mean) / sqrt(fitted_mean * (1 - fitted_mean))
     }) -> seconds
-    save(mean)
+    save(fitted_mean)
     seconds
   },
   glmmtmb = function() {
@@ -45,9 +46,9 @@ jobs <- list(
       objective <- glmmTMB::fitTMB(setup, doOptim = FALSE)
       objective$fn(known)
       b <- objective$env$last.par[objective$env$random]
-      mean <<- family$linkinv(d$eta + b[as.integer(factor(d$cluster))]) * (1 - sum(zero))
+      fitted_mean <<- family$linkinv(d$eta + b[as.integer(factor(d$cluster))]) * (1 - sum(zero))
     }, 1) -> seconds
-    save(mean)
+    save(fitted_mean)
     seconds
   }
 )

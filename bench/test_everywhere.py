@@ -1,11 +1,16 @@
 """Every verb through Python and the command line, at three sizes, beside the fastest reference for the same job."""
 
+import functools
 import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
 import pytest
 import references
+import test_compare
+import test_npde
 from inputs import Case, save, worst_difference
 from pyarrow import csv
 
@@ -132,3 +137,30 @@ def test_verbs(verb, n, size, race, note, process, r_rival, tmp_path):
         )
     output = tmp_path / ("out" if verb == "study" else "out.parquet")
     through_the_command_line(process, note, tmp_path, n * (verb != "study"), verb, *arguments, *options, "-o", output)
+
+
+@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("verb", ["compare", "npde", "vpc"])
+def test_nlme_verbs(verb, n, size, race, note, process, tmp_path):
+    """For npde and vpc, n counts simulated rows."""
+    rivals = {}
+    if verb == "compare":
+        tables = test_compare.candidates(size(n), "shuffled")
+        frames = [pl.from_arrow(table) for table in tables]
+        rivals["polars"] = lambda: test_compare.with_polars(*frames)
+        ours = functools.partial(test_compare.with_fastresid, *tables)
+        assert np.allclose(ours()[0], rivals["polars"]()[0], rtol=1e-10)
+    else:
+        replicates = min(size(n) // 20, 1000)
+        tables = test_npde.simulated_study(size(n) // replicates // 10 * 10, replicates)
+        ours = functools.partial(getattr(fr, verb), *tables)
+        result = ours()
+        if verb == "npde":
+            rivals["numpy"] = lambda: test_npde.loop_over_subjects(*tables)
+            assert np.allclose(result.table["npde"], rivals["numpy"]()[1], atol=1e-9)
+    race(ours, 3, **rivals)
+    paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for table, path in zip(tables, paths, strict=True):
+        pq.write_table(table, path)
+    options = ["--target", "population"] * (verb == "compare")
+    through_the_command_line(process, note, tmp_path, n, verb, *paths, *options, "-o", tmp_path / "out.parquet")

@@ -29,29 +29,34 @@ cat("\\n", seconds, t(db$vpc_dat[c("q5.low", "q50.low", "q95.low")]), t(db$aggr_
 
 @pytest.fixture
 def study(size):
+    return simulated_study(size(10_000), REPLICATES)
+
+
+def simulated_study(n, replicates):
     """Ten observations to a subject, and their replicates."""
-    random, n = np.random.default_rng(0), size(10_000)
+    random = np.random.default_rng(0)
     subject, time = np.arange(n) // 10, np.round(2.4 * (np.arange(n) % 10 + random.uniform(0.1, 0.9, n)), 2)
-    effects = random.normal(0, 0.3, (REPLICATES + 1, n // 10 + 1))[:, subject]
+    effects = random.normal(0, 0.3, (replicates + 1, n // 10 + 1))[:, subject]
     values = 10 * np.exp(effects - 0.1 * time + random.normal(0, 0.2, effects.shape))
-    keys = {"ID": np.tile(subject, REPLICATES), "TIME": np.tile(time, REPLICATES)}
-    simulated = pa.table({"REP": np.repeat(np.arange(REPLICATES), n), **keys, "DV": values[1:].ravel()})
+    keys = {"ID": np.tile(subject, replicates), "TIME": np.tile(time, replicates)}
+    simulated = pa.table({"REP": np.repeat(np.arange(replicates), n), **keys, "DV": values[1:].ravel()})
     return pa.table({"ID": subject, "TIME": time, "DV": values[0]}), simulated
 
 
 def loop_over_subjects(observed, simulated):
     """Checks the alignment too. It relies on each subject's rows being adjacent, which lets it slice."""
     ids, outcome = observed["ID"].to_numpy(), observed["DV"].to_numpy()
+    replicates = len(simulated) // len(observed)
     for key in ("ID", "TIME"):
-        assert (simulated[key].to_numpy().reshape(REPLICATES, -1) == observed[key].to_numpy()).all()
-    values, below = simulated["DV"].to_numpy().reshape(REPLICATES, -1), np.empty((2, len(ids)))
+        assert (simulated[key].to_numpy().reshape(replicates, -1) == observed[key].to_numpy()).all()
+    values, below = simulated["DV"].to_numpy().reshape(replicates, -1), np.empty((2, len(ids)))
     bounds = np.flatnonzero(np.diff(ids, prepend=-1, append=-1))
     for rows in map(slice, bounds[:-1], bounds[1:]):
         own = np.ascontiguousarray(values[:, rows].T)
         gaps = own - outcome[rows, None]
         whitened = linalg.solve_triangular(np.linalg.cholesky(np.cov(own)), gaps, lower=True, check_finite=False)
         below[:, rows] = (gaps < 0).sum(axis=1), (whitened < 0).sum(axis=1)
-    return special.ndtri(np.clip(below, 0.5, REPLICATES - 0.5) / REPLICATES)
+    return special.ndtri(np.clip(below, 0.5, replicates - 0.5) / replicates)
 
 
 def test_npde(race, study):

@@ -158,7 +158,7 @@ def test_parameters_from_the_records():
 def test_a_cluster_with_no_usable_record_keeps_its_row():
     data = {"y": [1, None, 2, 4], "eta": [0.0] * 4, "g": ["a", "b", "c", None]}
     got = fr.summarize(data, oracle.model_of("poisson"), "typical", per_cluster=True).to_pydict()
-    assert (got["g"], got["n_records"], got["n_missing"]) == (["a", "b", "c", None], [1, 0, 1, 0], [0, 1, 0, 1])
+    assert (got["g"], got["n_records"], got["n_missing"]) == (["a", "b", "c"], [1, 0, 1], [0, 1, 0])
 
 
 def test_new_sizes_reuse_kernels_and_leave_jax_settings_alone():
@@ -169,3 +169,18 @@ def test_new_sizes_reuse_kernels_and_leave_jax_settings_alone():
         fr.residuals(oracle.simulated(model, [20] * clusters), model, ["conditional", "marginal"])
     assert len(cache._compiled) == before
     assert not jax.config.jax_enable_x64
+
+
+def test_a_group_with_no_usable_record_or_an_overflowing_mean_is_named():
+    data = {"rep": [1, 2, 3, 4], "g": [1] * 4, "y": [1] * 4, "eta": [0, np.nan, 0, 0], "s": [1, 1, 20, 40]}
+    with pytest.warns(fr.FailedGroupsWarning, match="(?s)rep=2: missing records.*rep=4: overflow"):
+        got = fr.residuals(data, oracle.model_of("poisson", "s"), "marginal", by="rep")["marginal_pearson_resid"]
+    assert got.to_pylist()[1:] == [None, pytest.approx(0, abs=1e-80), None]
+
+
+def test_supplied_modes_matter_only_to_the_conditional_target():
+    model = oracle.model_of("poisson", random=[fr.RandomEffect("g", sd=0.8, modes="b")])
+    data = {"g": [1, 2], "y": [1, 1], "eta": [0.0, 0.0], "b": [0.0, np.nan]}
+    assert fr.summarize(data, model, "marginal")["n_records"].to_pylist() == [2]
+    draws = fr.simulate(data, model, 2)
+    assert draws["y"].null_count == 0 and "b" not in draws.column_names

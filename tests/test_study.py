@@ -226,3 +226,37 @@ def test_other_peoples_files_and_later_formats_are_left_alone(study, tmp_path):
     with pytest.raises(fr.FastresidError, match="format 2"):
         study()
     assert (tmp_path / "out" / "summary.parquet").read_text() == "mine"
+
+
+def test_faults_within_a_file_stay_with_their_replicate(tmp_path):
+    frames = [
+        replicate("a", rep).assign(t=np.arange(60) * 1.0, w=np.arange(60) % 7.0).astype(object) for rep in range(7)
+    ]
+    frames[1].loc[3, "w"], frames[2].loc[3, "w"], frames[3].loc[3, "t"] = np.inf, "oops", "late"
+    pd.concat([frames[4][:25], *frames, frames[6]]).to_csv(tmp_path / "records.csv", index=False)
+    model = fr.GLMM("poisson", "y", {"1": 0.3, "x": 0.5}, [fr.RandomEffect("g", sd=0.8)], order="t")
+    result = fr.study(tmp_path / "records.csv", model, tmp_path / "out", by="rep", covariates="w", draws=np.int64(0))
+    rows = result.checks.to_pandas().query("check == 'trend:w'")
+    assert rows["status"].str.split(":").str[0].tolist() == [
+        "ok",
+        *["invalid records"] * 3,
+        "duplicate",
+        "ok",
+        "duplicate",
+    ]
+    assert rows["expected"].dropna().tolist() == [3, 3]
+
+
+def test_labels_agree_across_formats_and_folders(tmp_path):
+    for rep, tau in enumerate([0.5, 1.0, 1.0]):
+        (tmp_path / "records" / f"rep={rep}").mkdir(parents=True)
+        save(tmp_path / "records" / f"rep={rep}", rep, [replicate("a", rep).drop(columns="rep").assign(tau=tau)])
+    fits = {"tau": [0.5, 1, 1, 1], "rep": [0, 1, 2, 3], "b0": [0.3] * 4, "b1": [0.5] * 4, "s": [0.8] * 4}
+    result = fr.study(tmp_path / "records", MODEL, tmp_path / "out", by="tau", replicate="rep", estimates=fits, draws=0)
+    assert (result.overview["n_planned"].to_pylist(), result.overview["n_analysed"].to_pylist()) == ([1, 3], [1, 2])
+    (tmp_path / "records" / "rep=1" / "task1.parquet").write_bytes(b"PAR1")
+    result = fr.study(tmp_path / "records", MODEL, tmp_path / "again", by="rep", estimates=fits, draws=0)
+    statuses = [status.split(":")[0] for status in result.summary["status"].to_pylist()[::2]]
+    assert (
+        statuses == ["ok", "unreadable file", "ok", "missing records"] and result.overview["n_planned"][0].as_py() == 4
+    )

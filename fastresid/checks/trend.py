@@ -11,7 +11,7 @@ import pyarrow as pa
 from fastresid.checks.evidence import Sums
 from fastresid.engine.batch import Batch
 from fastresid.engine.cells import as_numbers
-from fastresid.engine.labels import clean_labels, label_text
+from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
 from fastresid.errors import FastresidError
 from fastresid.io.columns import is_number
@@ -22,16 +22,10 @@ MAX_LEVELS = 200
 
 def covariate(batch: Batch, name: str) -> np.ndarray | pa.Array:
     """The records in use: numbers with NaN where missing, or else labels."""
-    column = batch.table[name]
+    column = batch.values[name]
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    if not (is_number(column.type) or pa.types.is_decimal(column.type)):
-        return batch.in_use(clean_labels(name, column))
-    values = batch.in_use(as_numbers(column)[0])
-    if (infinite := np.isinf(values)).any():
-        where = batch.locate(int(infinite.argmax()))
-        raise FastresidError(f"Column {name!r} has {values[infinite][0]} in {where}: a covariate must be finite.")
-    return values
+    return as_numbers(pa.chunked_array([column]))[0] if is_number(column.type) else column
 
 
 class Trend:
@@ -54,7 +48,10 @@ class Trend:
             return
         levels = Partition.of([values], batch.n)
         if levels.count > MAX_LEVELS:
-            raise FastresidError(f"The covariate {name!r} has over {MAX_LEVELS} levels. Use numbers, or fewer levels.")
+            column = name.removeprefix("trend:")
+            raise FastresidError(
+                f"The covariate {column!r} has over {MAX_LEVELS} levels in all. Use numbers, or fewer."
+            )
         self._basis, self._cells = [], Partition.of([values], batch.n, groups)
         self._labels = label_text(values.take(levels.first)).to_pylist()
         self._place = levels.at(self._cells.first), batch.live[groups.at(self._cells.first)]

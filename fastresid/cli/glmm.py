@@ -105,8 +105,11 @@ def summarize(
     """Pearson statistic, dispersion ratio, deviance and RMSE."""
     o.own_process(device, threads)
     o.check_outputs([*records, *(estimates or []), model], output)
+    import pyarrow.compute as pc
+
     from fastresid.diagnostics.summarize import summarize
     from fastresid.diagnostics.totals import NO_RECORDS
+    from fastresid.engine.partition import Partition
 
     shared: dict[str, Any] = {
         "by": o.listed(by),
@@ -117,8 +120,10 @@ def summarize(
     }
     table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
     deliver(table, output, [*target_notes(table), RATIO_NOTE])
-    if per_cluster:  # a cluster with no usable record is no failure of its group
-        table = table.filter([status != NO_RECORDS for status in table["status"].to_pylist()])
+    if per_cluster:  # a cluster with no usable record is a failure only if its whole group has none
+        groups = Partition.of([table[name] for name in o.listed(by) or []], len(table))
+        empty = pc.equal(table["status"], NO_RECORDS).to_numpy()
+        table = table.filter(~empty | (groups.spread(groups.sum(~empty)) == 0))
     warn_of_status(table, o.listed(by))
 
 
@@ -169,7 +174,7 @@ def check(
     from fastresid.engine.job import Job
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
-    checker = Checker(job, o.listed(covariate), draws, known)
+    checker = Checker(job.without_modes(), o.listed(covariate), draws, known)
     table, outliers = checked = checker.run()
     if report is not None:
         from fastresid.plots.checks import write_check_report

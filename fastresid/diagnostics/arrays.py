@@ -34,6 +34,8 @@ def residual(
     y: Any, eta: Any, family: str, link: str | None = None, kind: str = "pearson", sd: Any = None, **keys: Any
 ) -> Any:
     """One kind of residual at the linear predictor `eta`, or with `sd` the marginal one. `keys` are as above."""
+    if y is None:
+        raise FastresidError("A residual needs the outcome y.")
     return _compute(
         choose("kind", kind, [name for name in KINDS if name != "quantile"]), y, eta, sd, family, link, **keys
     )
@@ -51,7 +53,11 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
     if any(isinstance(value, jax.core.Tracer) for value in given):
         return _traced(static, given)
 
-    given = [None if value is None else np.asarray(value, np.float64) for value in given]
+    given = [None if value is None else np.ma.filled(np.ma.asarray(value, np.float64), np.nan) for value in given]
+    try:
+        shape = np.broadcast_shapes(*(values.shape for values in given if values is not None))
+    except ValueError as error:
+        raise FastresidError(f"The arrays must broadcast to one shape: {error}") from None
     rules = {"y": None if y is None else outcome_rule(model), "trials": POSITIVE, model.scale: POSITIVE}
     rules |= {"weights": POSITIVE, "zero_inflation": PROBABILITY, "eta": ("finite", np.isfinite), "sd": NOT_NEGATIVE}
     for (name, rule), values in zip(rules.items(), given, strict=True):
@@ -59,7 +65,6 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
             raise FastresidError(f"{name} has the value {values[bad][0]:g}, but must be {rule[0]}.")
     if given[1] is not None and np.any(given[0] > given[1]):
         raise FastresidError("y has more successes than there are trials.")
-    shape = np.broadcast_shapes(*(values.shape for values in given if values is not None))
     if not (n := int(np.prod(shape))):
         return np.empty(shape)
     *data, eta, sd = (
@@ -76,7 +81,7 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
 
 def _traced(static: tuple[Any, ...], given: list[Any]) -> Any:
     """In the caller's precision. An invalid mean gives NaN."""
-    present = [value for value in given if value is not None]
+    present = [jnp.asarray(value) for value in given if value is not None]
     dtype = jnp.result_type(float, *present)
 
     def function(*values: Any) -> Any:

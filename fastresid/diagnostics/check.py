@@ -53,7 +53,7 @@ def check(
     The other arguments are those of `residuals`. `status` is "ok", starts with "skipped", or says why a group failed.
     """
     job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
-    return Checker(job, covariates, draws, known).run().table
+    return Checker(job.without_modes(), covariates, draws, known).run().table
 
 
 def outliers(
@@ -64,7 +64,7 @@ def outliers(
     `options` are by, estimates, seed, device, threads and encoding.
     """
     job = Job.open(records, model, **options)
-    return Checker(job, covariates, 0, False, listed=None).run().outliers
+    return Checker(job.without_modes(), covariates, 0, False, listed=None).run().outliers
 
 
 class Checked(NamedTuple):
@@ -90,7 +90,7 @@ class Checker:
         require_distribution(model, "checks")
         refuse_clashes(job.by, _COLUMNS)
         self.covariates, self.listed = names(covariates), listed
-        self.job = dataclasses.replace(job, keep=self.covariates, ordered=True, tails=True)
+        self.job = dataclasses.replace(job, keep=self.covariates, covariates=self.covariates, ordered=True, tails=True)
         self.draws = whole_number("draws", draws, 0, sampling.MAX_DRAWS)
         self.known = known or model.n_parameters == 0
         self.exact = lacks_held_out(model) is None
@@ -119,7 +119,9 @@ class Checker:
             evidence = [part.gathered() for part in evidence] if partial else evidence
             totals = Totals.of(batch, {}, {"check": status})
             verdicts = {} if partial else self._judge(totals, evidence)
-        totals = Totals.of(batch, {}, {"check": status})  # a simulation may have failed a group meanwhile
+        # A simulation may have failed a group meanwhile, which is no news where the target does not exist.
+        batch.status[status != OK] = OK
+        totals = Totals.of(batch, {}, {"check": status})
         usable = batch.groups.spread((totals.status("check") == OK)[batch.live])
         table = None if partial else self._table(totals, verdicts)
         return _Found(totals, evidence * partial, self._outliers(batch, z * usable), batch.unfinished, table)
@@ -132,6 +134,8 @@ class Checker:
             first, lots = resampling.Residuals(batch.data.y[None], z, zero), iter(())
         else:
             invalid, order = evaluate(batch, "marginal", []).invalid, sequence(batch) if self.job.model.order else None
+            if len(invalid) == batch.groups.count:
+                return [], np.zeros(batch.n), invalid
             first = resampling.observed_residuals(batch, self.zeros)
             lots = resampling.simulated_residuals(batch, self.draws, self.zeros)
         sums = RecordSums(batch, self.covariates, order)

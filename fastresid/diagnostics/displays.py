@@ -92,7 +92,7 @@ def from_model(checker: Checker) -> Displays:
             for factor, d in zip(batch.factors, lot, strict=True):
                 key, more = ("clusters", factor.name), sketch([d[:, usable[factor.clusters.first]]])
                 tallies[key] = np.concatenate([tallies.get(key, more[:0]), more])
-        covariates = {f"covariate {name}": batch.in_use(batch.table[name]) for name in checker.covariates}
+        covariates = {f"covariate {name}": batch.values[name] for name in checker.covariates}
         return pa.table(values | covariates).filter(usable), tallies
 
     def finish(pieces: Iterable[tuple[pa.Table, dict[Any, np.ndarray]] | None]) -> Displays:

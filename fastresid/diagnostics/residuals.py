@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.diagnostics.requests import check_kinds, check_targets, column_name, refuse_clashes
+from fastresid.diagnostics.totals import NO_RECORDS
 from fastresid.engine import stream
 from fastresid.engine.batch import OK, Batch
 from fastresid.engine.job import Job
@@ -65,6 +66,7 @@ def stream_residuals(
     """`finish` of the pieces of the result."""
     targets = check_targets(job.model, target)
     kinds = check_kinds(job.model, targets, kind)
+    job = job if "conditional" in targets else job.without_modes()
     job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails="quantile" in kinds)
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
@@ -106,13 +108,18 @@ def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
 
 
 def failures(batch: Batch) -> dict[str, str]:
-    return {batch.name(group): batch.status[group] for group in np.flatnonzero(batch.status != OK).tolist()}
+    """By group. A batch with part of a group reports it even if all is well, since another part may have no records."""
+    empty = (batch.status == OK) & (batch.n_missing == batch.all_groups.sizes)
+    status = np.where(empty, NO_RECORDS, batch.status)
+    reported = (status != OK) | bool(batch.before or batch.unfinished)
+    return {batch.name(group): status[group] for group in np.flatnonzero(reported).tolist()}
 
 
 def warn_of_failures(pieces: Iterator[tuple[pa.Table, dict[str, str]]]) -> Iterator[pa.Table]:
-    failed: dict[str, str] = {}
+    statuses: dict[str, str] = {}
     for table, reasons in pieces:
-        failed |= reasons
+        statuses |= {group: reason for group, reason in reasons.items() if statuses.get(group) != OK}
         yield table
+    failed = {group: reason for group, reason in statuses.items() if reason != OK}
     if failed:
         warnings.warn(FailedGroupsWarning.of(failed), stacklevel=2)

@@ -40,8 +40,8 @@ def simulate(
 
     clusters: "new" draws random effects afresh, and needs no observed outcome. "same" holds them at their modes.
 
-    The other arguments are those of `residuals`. The result has every column that the model reads, so it can be
-    diagnosed in turn, with `by="draw"`.
+    The other arguments are those of `residuals`. The result has the columns that the model reads, but for `modes`,
+    so it can be diagnosed in turn, with `by="draw"`.
     """
     job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
 
@@ -62,6 +62,7 @@ def stream_draws(
     new = choose("choice of clusters", clusters, ("new", "same")) == "new"
     draws = whole_number("draws", draws, 1, sampling.MAX_DRAWS)
     require_distribution(job.model, "simulated outcomes")
+    job = job.without_modes() if new else job
     order = [job.model.order] if job.model.order else []
     job = dataclasses.replace(job, keep=names([*names(keep), *order]), observed=not new, cuts=stream.WHOLE)
     refuse_clashes([*job.columns(), job.model.outcome], ["draw", "row"])
@@ -93,12 +94,12 @@ def stream_draws(
 def _long(batch: Batch, span: range, y: np.ndarray) -> pa.Table:
     job, n = batch.job, len(batch.table)
     outcome = result_columns(batch, {"y": y})["y"]
-    if job.family.discrete:
-        try:
-            outcome = outcome.cast(pa.int64())
-        except pa.ArrowInvalid:
-            raise FastresidError("A simulated count is above 9e18. Check the model's coefficients and sds.") from None
     rows = np.tile(np.arange(n), len(span))
     columns = {"draw": np.repeat(np.arange(span.start, span.stop), n), "row": rows}
     copied = batch.table if len(span) == 1 else batch.table.take(rows)
-    return pa.table(columns | {name: copied[name] for name in copied.column_names} | {job.model.outcome: outcome})
+    stale = {name for block in job.model.random for name in block.modes or ()} - set(job.keep)  # of the observed data
+    return pa.table(
+        columns
+        | {name: copied[name] for name in copied.column_names if name not in stale}
+        | {job.model.outcome: outcome}
+    )

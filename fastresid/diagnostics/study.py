@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from fastresid.diagnostics.check import DEFAULT_DRAWS
 from fastresid.diagnostics.requests import refuse_clashes
-from fastresid.engine.design import Levels, refuse_absent_levels
+from fastresid.engine.design import Levels, audit_levels
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import read_estimates
 from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import Runtime
+from fastresid.engine.sampling import MAX_DRAWS
 from fastresid.errors import FastresidError, names
 from fastresid.io.columns import require_column
 from fastresid.io.files import list_files
@@ -73,7 +74,7 @@ def study(
     if replicate is None and len(groups) != 1:
         raise FastresidError("Name the column that numbers the replicates with `replicate` (--replicate).")
     refuse_clashes(groups, ["file", "singular", "measure", "mean", "mcse"])
-    seed = whole_number("seed", seed, 0, 2**64 - 1)
+    seed, draws = whole_number("seed", seed, 0, 2**64 - 1), whole_number("draws", draws, 0, MAX_DRAWS)
     plan = Plan(
         as_model(model), groups, names(target) or None, df_rule, names(covariates), draws, bool(known), seed, encoding
     )
@@ -104,7 +105,7 @@ def study(
     merged = accounts.account(parts, groups, table, complete=shard is None)
     result = Study(merged.summary, merged.checks, overview(merged, replicate or groups[0]))
     if shard is None:
-        refuse_absent_levels(plan.model, _levels(list(parts.values())))
+        audit_levels(plan.model, _levels(list(parts.values())))
         folder.publish(
             result, {"replicate": replicate or groups[0], "records": _inputs(parts), "estimates": _named(estimates)}
         )
@@ -138,7 +139,9 @@ def _record_files(records: Any, estimates: Any, output: Path) -> list[Path]:
 
 
 def _share(shard: str | tuple[int, int]) -> slice:
-    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard if isinstance(shard, str) else "/".join(map(str, shard)))
+    match = re.fullmatch(
+        r"([0-9]{1,9})/([0-9]{1,9})", "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    )
     if not match or int(match[1]) >= int(match[2]):
         raise FastresidError(f"shard is {shard!r}, but must be I/N with I from 0 to N - 1, such as 0/10.")
     return slice(int(match[1]), None, int(match[2]))

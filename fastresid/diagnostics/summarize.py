@@ -20,6 +20,7 @@ from fastresid.errors import FastresidError, choose, names
 from fastresid.model.files import ModelLike
 
 DEFAULT_TARGETS = ("conditional", "marginal")
+_OVERFLOW = "overflow: the residuals are too large to square"
 DF_RULES = ("records", "fixed", "parameters")
 _COLUMNS = (
     *("target", "n_records", "n_missing", "n_clusters", "pearson_chi2", "df", "df_rule", "dispersion"),
@@ -52,6 +53,8 @@ def summarize(
     """
     job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
     job = dataclasses.replace(job, ordered="sequential" in names(target))
+    if target is not None and "conditional" not in names(target) and not per_cluster:
+        job = job.without_modes()
     summary = Summary(job, target, df_rule)
     if per_cluster:
         if not job.model.random:
@@ -115,6 +118,7 @@ class Summary:
         for target in self.targets:
             status = totals.status(target)
             sums = {key.split()[1]: values for key, values in totals.sums.items() if key.startswith(target + " ")}
+            status = np.where((status == OK) & ~np.isfinite(sums["response"]), _OVERFLOW, status)
             clusters = np.where(totals.statuses["group"] == OK, totals.sums["n_clusters"], np.nan)
             counts = {"n_records": n, "n_missing": totals.sums["n_missing"], "n_clusters": clusters}
             statistics = _statistics(sums, n, n - totals.constants[self.df_rule], self.df_rule, status)
@@ -158,7 +162,8 @@ class Summary:
             heads = labels.take(every.first)
             for name in set(heads.column_names) - {*job.by, *factor.columns.column_names}:
                 heads = heads.set_column(heads.column_names.index(name), name, pa.nulls(len(heads), heads[name].type))
-            tables.append(long_table(heads, blocks))
+            named = np.logical_and.reduce([heads[c].is_valid().to_numpy() for c in factor.columns.column_names])
+            tables.append(long_table(heads, blocks).filter(named.repeat(len(blocks))))  # no label is no cluster
         return pa.concat_tables(tables)
 
 

@@ -60,6 +60,7 @@ class Batch:
     data: Data
     eta: np.ndarray  # the fixed predictor
     factors: list[Grouping]
+    values: dict[str, pa.Array]  # the covariates and the order, if the job needs them
     doubts: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # supplied modes: how many, and the first
     before: int = 0  # rows of the first group that earlier batches held
     unfinished: bool = False  # whether the next batch goes on with this one's group

@@ -90,8 +90,11 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         columns = [name for block in blocks for name in block.modes or [""] * len(block.terms)]
         arrays.append((z, [cells.numbers(name, "a mode", FINITE) if name else None for name in columns]))
     roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]
+    values = {name: cells.values(name, "a covariate") for name in job.covariates}
     if job.ordered and model.order:
-        cells.labels(model.order)
+        order = values[model.order] = cells.values(model.order, "an order")
+        if order.null_count:
+            cells.leave_out(order.is_null().to_numpy(zero_copy_only=False))
     if betas and not np.isfinite(eta.sum()):
         overflow = ~np.isfinite(eta) & groups.spread(status == OK)
         cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
@@ -105,6 +108,9 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         rows = np.flatnonzero(~unused)
         data, eta, arrays = per_record(lambda x: x[rows], (data, eta, arrays))
         clusters = {name: column.take(rows) for name, column in clusters.items()}
+        values = {name: column.take(rows) for name, column in values.items()}
+        if job.lenient:
+            design.forget_levels_outside(rows)
         codes = groups.codes[rows]
         used = Partition.of([pa.array(codes)], len(rows))
         live = codes[used.first]
@@ -134,4 +140,5 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         data,
         eta,
         factors,
+        values,
     )

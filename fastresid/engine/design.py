@@ -42,17 +42,13 @@ def _uncovered(column: str, lacking: list[str]) -> str:
     )
 
 
-def refuse_absent_levels(model: GLMM, seen: Levels) -> None:
+def audit_levels(model: GLMM, seen: Levels) -> None:
+    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level."""
     for column, named in named_levels(all_terms(model)).items():
         observed = seen.get(column, {})
         for level in sorted(set(named) - set(observed.values())) if observed else ():
             near = suggest(level, observed)
             raise FastresidError(f"The model has {column}[{level}], but {level!r} occurs nowhere in {column!r}. {near}")
-
-
-def audit_levels(model: GLMM, seen: Levels) -> None:
-    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level."""
-    refuse_absent_levels(model, seen)
     for column, named in _main_effects(model).items():
         lacking = [label for label, level in seen.get(column, {}).items() if level not in named]
         if len(lacking) > 1:
@@ -86,6 +82,13 @@ class Design:
     def values(self, term: Term) -> np.ndarray | None:
         """None for the intercept."""
         return functools.reduce(np.multiply, map(self._part, term)) if term else None
+
+    def forget_levels_outside(self, rows: np.ndarray) -> None:
+        """A stray label that has failed its own group must not then count against the whole input."""
+        for column, factor in self._factors.items():
+            used = np.unique(factor.codes[rows])
+            kept = label_text(self.cells.table[column].take(factor.first[used])).to_pylist()
+            self.levels[column] = {k: v for k, v in self.levels[column].items() if v is not None or k in kept}
 
     def forbid_uncovered(self, groups: Partition) -> None:
         """Note the records of a group that has a second level without a coefficient."""

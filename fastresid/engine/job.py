@@ -8,7 +8,7 @@ from fastresid.engine.design import all_terms
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import Runtime
-from fastresid.errors import FastresidError, names, suggest
+from fastresid.errors import FastresidError, choose, names, suggest
 from fastresid.io.columns import Role
 from fastresid.io.sources import Source, open_source
 from fastresid.kernels.families import FAMILIES, Family
@@ -48,6 +48,7 @@ class Job:
     runtime: Runtime
     seed: int = 0
     keep: Sequence[str] = ()
+    covariates: Sequence[str] = ()  # of the checks; they are among `keep`
     observed: bool = True  # whether the outcome is read
     tails: bool = False  # whether tail probabilities are needed
     cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
@@ -64,7 +65,10 @@ class Job:
         threads: int | None = None,
         encoding: str | None = None,
         seed: int = 0,
+        **unknown: Any,
     ) -> "Job":
+        for option in unknown:
+            choose("option", option, ("by", "estimates", "seed", "device", "threads", "encoding"))
         model, groups = as_model(model), names(by)
         source = open_source(records, encoding=encoding)
         table, seed = read_estimates(estimates, model, groups, encoding), whole_number("seed", seed, 0, 2**64 - 1)
@@ -77,6 +81,11 @@ class Job:
     @property
     def link(self) -> Link:
         return LINKS[self.model.link]
+
+    def without_modes(self) -> "Job":
+        """For work that does not use supplied modes, which then need not be there."""
+        random = [block.replace(modes=None) for block in self.model.random]
+        return dataclasses.replace(self, model=self.model.replace(random=random))
 
     def estimated(self, name: str) -> bool:
         return self.estimates is not None and name in self.estimates.numbers

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.engine.batch import Batch
-from fastresid.engine.partition import flat, stable_order
+from fastresid.engine.partition import stable_order
 from fastresid.errors import FastresidError
 from fastresid.io.columns import decoded, is_number, is_text
 
@@ -16,13 +16,13 @@ def _times(name: str, column: pa.Array) -> np.ndarray:
         return column.indices.to_numpy()
     column = decoded(column)
     if is_text(column.type):
-        for kind in (pa.float64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
             try:
                 return _times(name, column.cast(kind))
             except pa.ArrowInvalid:
                 continue
         raise FastresidError(
-            f"The order column {name!r} holds text such as {column[0].as_py()!r}, whose order is unknown. "
+            f"The order column {name!r} holds text (first {column[0].as_py()!r}), whose order is unknown. "
             "Use numbers, ISO dates or an ordered factor."
         )
     return (column if is_number(column.type) else pc.rank(column, tiebreaker="dense")).to_numpy()
@@ -33,7 +33,7 @@ def sequence(batch: Batch) -> np.ndarray | None:
     clusters, name = batch.factors[0].clusters, batch.job.model.order
     order, times = clusters.order, None
     if name:
-        times = _times(name, batch.in_use(flat(batch.table[name])))
+        times = _times(name, batch.values[name])
         codes, values = (clusters.codes, times) if order is None else (clusters.codes[order], times[order])
         if np.all((values[1:] > values[:-1]) | (codes[1:] != codes[:-1])):
             return order

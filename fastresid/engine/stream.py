@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.batch import Batch
+from fastresid.engine.batch import Batch, Grouping
 from fastresid.engine.bind import bind
 from fastresid.engine.design import Levels, audit_levels
 from fastresid.engine.job import Job, group_parameters
 from fastresid.engine.keys import hash_labels
 from fastresid.engine.labels import clean_labels
 from fastresid.engine.layout import units_of
-from fastresid.engine.partition import changes, flat
+from fastresid.engine.partition import Partition, changes, flat
 from fastresid.engine.resources import memory_limit
 from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.columns import Reread
@@ -185,6 +185,14 @@ class _Trace(NamedTuple):
     doubts: list[tuple[int, str]]
 
 
+def _all_clusters(batch: Batch, factor: Grouping) -> pa.Table:
+    """The labels, also of clusters with no record in use."""
+    if batch.rows is None:
+        return factor.labels
+    labels = pa.table({name: clean_labels(name, batch.table[name]) for name in factor.columns.column_names})
+    return labels.take(Partition.of(labels.columns, len(labels)).first).drop_null()
+
+
 def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, T]:
     batch = bind(job, piece.table, piece.start)
     batch.before, batch.unfinished = piece.before, piece.unfinished
@@ -199,7 +207,7 @@ def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, 
     result = work(batch)
     if partial and batch.status[0] != bound:
         raise _OutOfOrder  # a group fails whole, so its other batches cannot stand
-    clusters = [_keys(factor.labels) for factor in batch.factors if partial]
+    clusters = [_keys(_all_clusters(batch, factor)) for factor in batch.factors if partial]
     return _Trace(
         _keys(batch.labels)[bool(piece.before) :], clusters, piece.unfinished, batch.levels, batch.doubts
     ), result

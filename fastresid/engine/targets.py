@@ -15,6 +15,7 @@ from fastresid.errors import FastresidError
 from fastresid.kernels.predictive import Record
 from fastresid.kernels.residuals import from_integrals, residuals
 
+_LOG_MAX = np.log(np.finfo(float).max)
 HELD_OUT = ("loo", "sequential")
 
 
@@ -64,6 +65,13 @@ def _direct(batch: Batch, target: str, kinds: Sequence[str], eta: np.ndarray, sd
             f"random effects give no {job.family} mean under the {job.link} link"
         )
 
+    if job.link.name == "log" and eta.max() + (0 if sd is None else np.max(sd) ** 2 / 2) > _LOG_MAX:
+        too_large = eta + (0 if sd is None else sd * sd / 2) > _LOG_MAX
+        batch.fail(
+            batch.reasons(
+                too_large, lambda record: f"overflow: the {target} mean in {batch.locate(record)} is over 1e308"
+            )
+        )
     if "quantile" in kinds:
         fail_inexact(batch, target, ~np.isfinite(values["quantile"]) & (True if invalid is None else ~invalid))
     return Outcome(values, {} if invalid is None else batch.reasons(invalid, words))

@@ -16,7 +16,8 @@ def from_moments(family: Family, d: Data, mu: Array, comp: Array, spread: Array 
     """Mean, variance, response and Pearson residual, given the mean's expectation, complement and variance."""
     variance = family.variance(mu, comp, d)
     if spread is not None:
-        variance += family.curvature(d) * spread
+        curvature = family.curvature(d)
+        variance += jnp.where(curvature == 0, 0.0, curvature * spread)  # the spread may have overflowed
     if d.weights is not None:
         variance /= d.weights
     if spread is not None:

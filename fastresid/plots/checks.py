@@ -161,7 +161,12 @@ def draw_table(
     if target is not None:
         raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
     job = Job.open(table, model, **options)
-    return DISPLAYS[name](displays.from_model(Checker(job, x, 0, False)))
+    found = displays.from_model(Checker(job.without_modes(), x, 0, False))
+    if not len(found.columns.get("quantile", ())):
+        raise FastresidError("No group has results to plot. `check` says why.")
+    if name == "binned" and "response" not in found.columns:
+        raise FastresidError("With a model, the binned plot is for binary outcomes. Give it the result of `residuals`.")
+    return DISPLAYS[name](found)
 
 
 def _figures(found: Displays) -> Iterator[tuple[str, Figure]]:

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from fastresid.diagnostics.totals import failed
 from fastresid.engine.batch import OK
 from fastresid.engine.estimates import Estimates
-from fastresid.engine.labels import label_text
+from fastresid.engine.labels import comparable
 from fastresid.engine.partition import Partition, flat
 from fastresid.errors import FastresidError, listing
-from fastresid.io.columns import Role, common_type, find_column, is_text
+from fastresid.io.columns import Role, common_type, find_column, is_number, is_text
 from fastresid.io.files import partitions
 from fastresid.io.spelling import typed
 from fastresid.studies.parts import Part
@@ -38,7 +38,8 @@ def _stack(tables: list[pa.Table]) -> pa.Table:
         kind = pa.null()
         for table in tables:
             kind = common_type(kind, table[name].type)
-        pieces = [label_text(table[name]) if is_text(kind) else flat(table[name]) for table in tables]
+        numeric = next((table[name].type for table in tables if is_number(table[name].type)), None)
+        pieces = [comparable(table[name], numeric or kind) if is_text(kind) else flat(table[name]) for table in tables]
         columns[name] = pa.concat_arrays([piece.cast(kind) for piece in pieces])
     return pa.table(columns)
 
@@ -112,13 +113,14 @@ def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | No
     count, labels = sum(sizes), summary.select(by).take(np.arange(0, len(summary), width))
     files, status = np.repeat(np.array(list(map(str, filled)), object), sizes), _first_faults([summary, checks], count)
 
+    named = {file: _file_labels(file, by) for file in unreadable if file not in filled}
     planned = labels.slice(0, 0)
     if estimates is not None:
         rows = np.concatenate(
             [estimates.rows(part.summary.select(by))[::width] for part in filled.values() if part.summary]
         )
         _judge_fits(status, estimates, rows, summary)
-        planned = estimates.unmatched(labels) if complete else planned
+        planned = estimates.unmatched(_stack([labels, *named.values()])) if complete else planned
     same = Partition.of(labels.columns, count)
     copies: dict[int, list[str]] = {}
     for k in np.flatnonzero(same.spread(same.sizes > 1)).tolist():
@@ -129,7 +131,7 @@ def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | No
         status[same.first[code]] = f"duplicate: in {listing(places)}"
 
     lost = "missing records: none in any file" + " that could be read" * any(part.error for part in parts.values())
-    labels = _stack([labels.take(same.first), planned, *(_file_labels(file, by) for file in unreadable)])
+    labels = _stack([labels.take(same.first), planned, *named.values()])
     status = np.array([*status[same.first], *[lost] * len(planned), *unreadable.values()], object)
     files = np.array([*files[same.first], *[None] * len(planned), *map(str, unreadable)], object)
     found = np.concatenate([same.first, np.full(len(planned) + len(unreadable), -1)])
@@ -138,4 +140,9 @@ def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | No
     ).to_numpy()
     labels, status, found, names = labels.take(order), status[order], found[order], pa.array(files[order], pa.string())
     tables = (_rows(table, found, count, labels, status, names) for table in (summary, checks))
-    return Accounts(labels, status, order < same.count + len(planned), *tables)
+    return Accounts(
+        labels,
+        status,
+        np.array([True] * (same.count + len(planned)) + [len(t.drop_null()) > 0 for t in named.values()])[order],
+        *tables,
+    )

@@ -16,11 +16,13 @@ from fastresid.engine.batch import Batch
 from fastresid.engine.design import Levels
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import Job
+from fastresid.engine.layout import bounds_of
 from fastresid.engine.runtime import Runtime
 from fastresid.errors import FastresidError
 from fastresid.io.sources import FileSource
 from fastresid.model.glmm import GLMM
 
+_REPEAT = 20  # records
 _SINGULAR = 1e-4  # the tolerance of lme4's isSingular
 
 
@@ -82,17 +84,28 @@ def _singular(batch: Batch) -> np.ndarray:
 
 
 def _fail_repeats(batch: Batch) -> None:
-    """A replicate that comes back later in its file with the same records was appended twice."""
-    groups = batch.groups
-    if groups.order is None:
+    """A replicate whose opening records come again, to the last bit, was written twice to its file.
+
+    To rule out chance the repeat must be long, vary in outcome, and hold some cluster more than once.
+    """
+    groups, clusters = batch.groups, batch.factors[0].clusters if batch.factors else None
+    if clusters.grouped if clusters else not batch.n:
         return
-    half, start = groups.sizes // 2, np.cumsum(groups.sizes) - groups.sizes
-    apart = (half > 1) & (groups.sizes % 2 == 0) & (groups.order[start + half] > groups.order[start + half - 1] + 1)
-    whole = groups.order[start + half - 1] - groups.order[start] == half - 1
-    for part in np.flatnonzero(apart & whole).tolist():
-        first, second = groups.order[start[part] : start[part] + 2 * half[part]].reshape(2, -1)
-        if all(np.array_equal(values[first], values[second]) for values in (batch.data.y, batch.eta)):
-            batch.fail({int(batch.live[part]): f"duplicate: twice in {batch.job.source.description}"})
+    order = np.arange(batch.n) if groups.order is None else groups.order
+    y, eta, codes = (x[order] for x in (batch.data.y, batch.eta, clusters.codes if clusters else groups.codes))
+    part, bounds = np.repeat(np.arange(groups.count), groups.sizes), bounds_of(groups.sizes)
+    start = bounds[part]
+    lengths = np.minimum(np.arange(batch.n) - start, bounds[part + 1] - np.arange(batch.n))
+    varies = np.append(0, np.cumsum(y[1:] != y[:-1]))
+    found = np.flatnonzero(lengths >= _REPEAT)
+    found = found[varies[start[found] + _REPEAT - 1] > varies[start[found]]]
+    for k in range(_REPEAT):
+        found = found[np.logical_and.reduce([x[found + k] == x[start[found] + k] for x in (y, eta, codes)])]
+    for at in found.tolist():
+        first, again = slice(start[at], start[at] + lengths[at]), slice(at, at + lengths[at])
+        distinct = len(np.unique(codes[first])) < lengths[at] if clusters else np.ptp(eta[first]) > 0
+        if distinct and all(np.array_equal(x[first], x[again]) for x in (y, eta, codes)):
+            batch.fail({int(batch.live[part[at]]): f"duplicate: twice in {batch.job.source.description}"})
 
 
 def compute(plan: Plan, estimates: Estimates | None, path: Path, device: str | None, threads: int | None) -> Part:
