@@ -187,3 +187,10 @@ def test_predictions_of_another_model_are_pointed_out():
 def test_endpoints_that_only_the_simulations_name_are_not_pooled(check):
     with refused("several endpoints.*'DVID'"):
         check(TWO, replicates(TWO, [[1, 2], [3, 4]], DVID=[1, 2] * 2))
+
+
+def test_censored_simulations_are_not_taken_as_measured():
+    observed = {"ID": [1, 1, 2, 2], "TIME": [1, 2, 1, 2], "DV": [3.0, 2.0, 4.0, 1.5]}
+    simulated = {name: values * 5 for name, values in observed.items()} | {"CENS": [0, 0, 0, 1] * 5}
+    with pytest.raises(fr.FastresidError, match="look censored"):
+        fr.vpc(observed, simulated)

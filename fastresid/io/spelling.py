@@ -86,6 +86,8 @@ def _cast(text: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | None:
 def _keeps_spelling(text: pa.ChunkedArray, kind: pa.DataType) -> bool:
     if pa.types.is_integer(kind):  # one that starts with 1 to 9 has no other spelling
         text = text.filter(pc.less(text, "1"))
+    elif pc.all(pc.match_substring(text, ".")).as_py():  # as pandas writes floats: 3.0 is another file's 3
+        text = pc.replace_substring_regex(pc.unique(text), r"\.0$", "")
     return not _any(pc.not_equal(text.cast(kind).cast(pa.string()), text))
 
 

@@ -35,6 +35,7 @@ _USUAL = {
     "sequential": (),
 }
 _SIMULATED = ("ysim", "simulated", "sdv")
+CENSORING = ("CENS", "BLQ", "BQL")
 _REPLICATES = ("sim.id", "REP", "replicate", "IREP", "ISIM", "NSIM", "draw", "iter", "sim")
 _RESULT = re.compile(rf"({'|'.join(MEANINGS)})_(mean|variance|[a-z]+_resid)")
 

@@ -16,6 +16,7 @@ from fastresid.io.columns import Role, decoded, is_number, require_column
 from fastresid.io.nonmem import TABLE, NonmemSource, open_table
 from fastresid.nlme.candidate import Candidate, finite
 from fastresid.nlme.columns import (
+    CENSORING,
     ENDPOINTS,
     TARGETS,
     all_of,
@@ -60,9 +61,7 @@ class Records:
         self.titled = isinstance(source, NonmemSource) and source.titled
         self.endpoints = [self.roles["endpoint"]] if "endpoint" in self.roles else all_of(source, *ENDPOINTS)
         flag, level = censoring_flag(censored)
-        self.flags = dict.fromkeys(all_of(source, "CENS", "BLQ", "BQL")) | dict.fromkeys(
-            all_of(source, *names(flag)), level
-        )
+        self.flags = dict.fromkeys(all_of(source, *CENSORING)) | dict.fromkeys(all_of(source, *names(flag)), level)
         self.notes: list[str] = []
         self.rows: np.ndarray | None = None  # None is all of them
         self._numbers: dict[str, np.ndarray] = {}

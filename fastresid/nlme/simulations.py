@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition, changes, flat
@@ -14,7 +15,7 @@ from fastresid.io.columns import Reread, Role, is_number, require_column
 from fastresid.io.nonmem import TABLE, NonmemSource, open_table
 from fastresid.nlme.block import rescaled
 from fastresid.nlme.candidate import Candidate
-from fastresid.nlme.columns import ENDPOINTS, all_of, find_roles, first_of
+from fastresid.nlme.columns import CENSORING, ENDPOINTS, all_of, find_roles, first_of
 from fastresid.nlme.keys import describe
 from fastresid.nlme.precision import Precision
 from fastresid.nlme.records import Records
@@ -76,8 +77,12 @@ class Simulations:
         wanted = dict.fromkeys(filter(None, numeric), Role.NUMBER)
         wanted |= {c: Role.VALUE if c == self.roles.get("time") else Role.LABEL for c in self.keys.values()}
         wanted |= dict.fromkeys(self._endpoints, Role.LABEL)
+        flags = all_of(self.source, *CENSORING)
+        wanted |= dict.fromkeys(flags, Role.NUMBER)
         start = 0
         for table in self.source.tables(wanted | ({self._mark: Role.LABEL} if self._mark else {})):
+            for flag in flags:
+                self._refuse_censored(table, flag)
             for offset in range(0, len(table), _BATCH) if self._rule.columns else ():
                 piece = table.slice(offset, _BATCH)
                 numbers = {c: as_numbers(c, piece[c], self.source, start + offset) for c in self._rule.columns}
@@ -86,6 +91,16 @@ class Simulations:
             if not self._rule.columns:
                 yield table
             start += len(table)
+
+    def _refuse_censored(self, table: pa.Table, flag: str) -> None:
+        """A flag copied from the observed data is harmless. One whose rows all hold one value marks censored draws."""
+        if is_number(table[flag].type):
+            marked = table[self.roles["observed"]].filter(pc.greater(pc.abs(table[flag]), 0)).drop_null()
+            if len(marked) > 2 and len(marked.unique()) == 1 and marked[0].as_py() != 0:
+                raise FastresidError(
+                    f"The rows of {self.name} with {flag} set all hold {marked[0]}, so they look censored. "
+                    "Give the uncensored simulated values, and the limit with --lloq."
+                )
 
     def _first_difference(self, table: pa.Table, rows: Records) -> int | None:
         """The first position where the table, which starts a replicate, stops repeating `rows`."""

@@ -131,8 +131,11 @@ def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | No
         status[same.first[code]] = f"duplicate: in {listing(places)}"
 
     lost = "missing records: none in any file" + " that could be read" * any(part.error for part in parts.values())
+    lost_statuses = np.full(len(planned), lost, object)
+    if estimates is not None and len(planned) and "converged" in estimates.numbers:
+        lost_statuses[estimates.values("converged", estimates.rows(planned)) == 0] = "missing records: the fit failed"
     labels = _stack([labels.take(same.first), planned, *named.values()])
-    status = np.array([*status[same.first], *[lost] * len(planned), *unreadable.values()], object)
+    status = np.array([*status[same.first], *lost_statuses, *unreadable.values()], object)
     files = np.array([*files[same.first], *[None] * len(planned), *map(str, unreadable)], object)
     found = np.concatenate([same.first, np.full(len(planned) + len(unreadable), -1)])
     order = pc.sort_indices(
