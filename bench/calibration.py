@@ -28,6 +28,7 @@ DESIGNS = {  # family, clusters, their size, intercept
     "Poisson, crossed, 20 x 10": ("crossed", 20, 10, 0.5),
 }
 FAULTS = {  # our check, DHARMa's test, replicates
+    "none": ("zeros", "testZeroInflation", WITH_DHARMA),
     "overdispersion": ("dispersion", "testDispersion", 1000),
     "zero inflation": ("zeros", "testZeroInflation", WITH_DHARMA),
     "missing slope": ("slope:x", "testDispersion", WITH_DHARMA),

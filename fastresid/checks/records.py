@@ -12,6 +12,7 @@ from fastresid.engine.batch import Batch
 OUTLIER_RATE = 0.001
 OUTLIER = float(-special.ndtri(OUTLIER_RATE / 2))
 SMOOTH_ORDER = 4
+_ZERO_CAP = 0.02
 
 
 class RecordSums:
@@ -64,6 +65,10 @@ class RecordSums:
         if zero is not None:
             variance = zero * (1 - zero)
             sums["zeros",] = np.stack([self._total(x) for x in (y == 0, zero, variance, variance * zero)])
+            # The score test for zero inflation weights a zero by the inverse of its chance. Capped, it has moments.
+            weight = (zero < 0.5) / (zero + _ZERO_CAP)
+            cumulants = weight * ((y == 0) - zero), weight**2 * variance, weight**3 * variance * (1 - 2 * zero)
+            sums["unlikely zeros",] = np.stack([self._total(x) for x in cumulants])
         for each in self.trends:
             sums |= each.sums(z)
         for name, contrast in self._slopes.items():
@@ -88,6 +93,7 @@ def statistics(design: Sums, sums: Sums) -> Sums:
     }
     if ("zeros",) in sums:
         out["zeros"], out["excess zeros"] = sums["zeros",][0], sums["zeros",][0] - sums["zeros",][1]
+        out["unlikely zeros"] = sums["unlikely zeros",][0]
     for name in trend_names(design):
         out[name] = trend.explained(design, sums, name)[0]
     for _, name in (key for key in design if key[0] == "slopes"):

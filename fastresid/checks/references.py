@@ -30,6 +30,19 @@ def _zeros(observed: np.ndarray, mean: np.ndarray, variance: np.ndarray, weighte
     return Verdict(observed, mean, below, above)
 
 
+def _unlikely_zeros(excess: np.ndarray, variance: np.ndarray, third: np.ndarray) -> np.ndarray:
+    """The upper tail of the shifted and scaled Poisson with the same three moments."""
+    unit = np.maximum(third, 1e-6 * variance + 1e-300) / np.maximum(variance, 1e-300)
+    mean = variance / unit**2
+    count = mean + excess / unit
+    return np.where((count > 0) & (variance > 0), special.gammainc(np.maximum(count, 1e-300), mean), 1.0)
+
+
+def _either_zeros(count: Verdict, unlikely: np.ndarray) -> Verdict:
+    """Too many or too few zeros in all, or too many where they are unlikely, each at half the level."""
+    return Verdict(count.statistic, count.expected, 2 * count.below, np.minimum(2 * count.above, unlikely))
+
+
 def _either(count: Verdict, largest: np.ndarray) -> Verdict:
     """Many outliers or one gross one, each at half the level."""
     return Verdict(count.statistic, count.expected, None, np.minimum(2 * np.minimum(count.above, largest), 1.0))
@@ -45,7 +58,7 @@ def exact(evidence: Evidence, parameters: np.ndarray) -> dict[str, Verdict]:
     out = {"dispersion": Verdict(squares / df, 1.0, special.chdtr(df, squares), special.chdtrc(n, squares))}
     out["uniformity"] = _chi_squared(value["uniformity"], records.SMOOTH_ORDER)
     if "zeros" in value:
-        out["zeros"] = _zeros(*sums["zeros",])
+        out["zeros"] = _either_zeros(_zeros(*sums["zeros",]), _unlikely_zeros(*sums["unlikely zeros",]))
     count = Verdict(
         value["outliers"], n * records.OUTLIER_RATE, None, _at_least(value["outliers"], n, records.OUTLIER_RATE)
     )
@@ -79,7 +92,8 @@ def simulated(evidence: Evidence, parameters: np.ndarray) -> dict[str, Verdict]:
     out["outliers"] = _either(out["outliers"], out.pop(LARGEST).above)
     if "zeros" in out:
         excess, count = out.pop("excess zeros"), out["zeros"].statistic
-        out["zeros"] = Verdict(count, count - excess.statistic + excess.expected, excess.below, excess.above)
+        total = Verdict(count, count - excess.statistic + excess.expected, excess.below, excess.above)
+        out["zeros"] = _either_zeros(total, out.pop("unlikely zeros").above)
     for name in out.keys() - {"dispersion", "zeros", "serial"}:
         out[name].below = None
     return _skip_empty(out, design, last)
