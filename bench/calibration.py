@@ -30,7 +30,7 @@ DESIGNS = {  # family, clusters, their size, intercept
 FAULTS = {  # our check, DHARMa's test, replicates
     "none": ("zeros", "testZeroInflation", WITH_DHARMA),
     "overdispersion": ("dispersion", "testDispersion", 1000),
-    "zero inflation": ("zeros", "testZeroInflation", WITH_DHARMA),
+    "zero inflation": ("zeros", "testZeroInflation", FITTED),
     "missing slope": ("slope:x", "testDispersion", WITH_DHARMA),
     "missing curve": ("trend", "testQuantiles", WITH_DHARMA),
 }
