@@ -204,3 +204,13 @@ def test_refused(keys, target, kind, message):
     data = oracle.simulated(oracle.model_of("poisson"), [2]) | {"word": ["week 2", "week 10"]}
     with pytest.raises(fr.FastresidError, match=message):
         fr.residuals(data, oracle.model_of("poisson", **keys), target, kind)
+
+
+def test_a_quantile_alone_is_accurate_on_its_coarser_grid(v):
+    # The first record's step is narrow, and the later counts drag the grid's fine part far from it.
+    model = oracle.model_of("poisson", 1.0, order="t")
+    data = oracle.simulated(oracle.model_of("nbinom2", 2.0, theta=0.5), [1, 2, 3, 5, 10, 30] * 25, centre=3)
+    got = oracle.column(fr.residuals(data, model, "sequential", "quantile"), "sequential_quantile_resid")
+    first = (np.diff(data["g"], prepend=-1) > 0) & (data["y"] < 300)
+    want = on_grid(model, {name: x[first] for name, x in data.items()}, "sequential", v, np.linspace(-9, 11, 2001))[2]
+    assert_allclose(got[first], want, atol=5e-4, rtol=0)

@@ -20,7 +20,7 @@ from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_proba
 from fastresid.kernels.special import log, rough_log
 
 COARSE, NARROW = 1, 2
-_STRICT, _LOOSE = (1e-5, 5e-7), (3e-4, 3e-5)  # on both faults: for moments, and for what only a quantile needs
+_STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
 
 
 class Rule(NamedTuple):
@@ -125,6 +125,7 @@ class _Grid:
         edge = self.strides[-1]
         inner = (integrand[:, edge:-edge] * coarseness).sum(axis=1)
         faces = integrand[:, 0] + integrand[:, -1] if edge == 1 else jnp.where(self.faces, integrand, 0.0).sum(axis=1)
+        faces *= max(self.rule.nodes / 32, 1)  # a finer grid puts less on its faces, but leaves as much beyond them
         coarse, narrow = (~(x <= limit * total) for x, limit in zip((inner, faces), tolerance, strict=True))
         return (COARSE * coarse + NARROW * narrow).astype(jnp.uint8)
 
@@ -164,7 +165,9 @@ class _Grid:
             out["is_lower"], smaller = below < above, jnp.minimum(below, above)
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
             tail = jnp.where(out["is_lower"][:, None], lower, upper)
-            faults = self._faults(tail, smaller, self._coarseness(rough_log(tail), eta), _LOOSE)
+            # Halfway down a step, the logarithm of a CDF bends only 2 / pi as sharply as the step is steep.
+            sharpened = 1.8 * rough_log(tail) - 0.8 * log_weight
+            faults = self._faults(tail, smaller, self._coarseness(sharpened, eta), _LOOSE)
             out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
         return out
 
