@@ -63,7 +63,7 @@ class RecordSums:
             (LARGEST,): batch.by_group(batch.groups.max(size)),
         }
         if zero is not None:
-            variance = zero * (1 - zero)
+            variance = np.maximum(zero * (1 - zero), 0)
             sums["zeros",] = np.stack([self._total(x) for x in (y == 0, zero, variance, variance * zero)])
             # The score test for zero inflation weights a zero by the inverse of its chance. Capped, it has moments.
             weight = (zero < 0.5) / (zero + _ZERO_CAP)

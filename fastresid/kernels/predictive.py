@@ -17,7 +17,7 @@ from fastresid.kernels import matrices
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
-from fastresid.kernels.special import log, rough_log
+from fastresid.kernels.special import log, once
 
 COARSE, NARROW = 1, 2
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
@@ -109,7 +109,7 @@ class _Grid:
         A bump whose logarithm has second difference c is summed with error 2 exp(-2 pi^2 / c), which (c / 6)^7
         exceeds. Where the link bends, the squared step in eta counts as curvature too.
         """
-        edge, worst = self.strides[-1], jnp.zeros(())
+        edge, worst = self.strides[-1], jnp.zeros((), log_weight.dtype)
         for stride in self.strides:
             back, here, on = (slice(edge + k, self.size - edge + k) for k in (-stride, 0, stride))
             c = jnp.abs(log_weight[:, back] + log_weight[:, on] - 2 * log_weight[:, here])
@@ -133,9 +133,12 @@ class _Grid:
         family, (eta, m) = self.rule.family, self._mean(r)
         log_weight = self.prior + state
         joint, top = log_weight + own, log_weight.max(axis=1)
-        weight = jnp.exp(log_weight - top[:, None])
+        # Once the large logarithms have cancelled, a count's quantile needs only float32, which is twice as fast.
+        dtype = jnp.float32 if family.discrete and "moments" not in wanted else jnp.float64
+        centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
+        weight, rough_eta = jnp.exp(centred), eta.astype(dtype)
         total = weight.sum(axis=1)
-        coarseness, tolerance = self._coarseness(log_weight, eta), _STRICT if "moments" in wanted else _LOOSE
+        coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
         margin = self.rule.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
@@ -155,10 +158,10 @@ class _Grid:
             rounding = 1e-24 * total * out["mu"] ** 2  # where nothing varies, the squares are noise
             out["faults"] |= self._faults(squares, spread + rounding, coarseness, tolerance)
         if "zero" in wanted:
-            out["zero"] = average(zero_probability(family, m, r.d))
+            out["zero"] = average(zero_probability(family, m, r.d, dtype)).astype(top.dtype)
         if "tail" in wanted:
             shift = joint.max(axis=1, keepdims=True)
-            lower, upper = weighted_tails(family, m, r.d, r.v, log_weight, shift)
+            lower, upper = weighted_tails(family, m, r.d, r.v, log_weight, shift, dtype)
             if margin is not None:
                 lower, upper = jnp.where(margin > 0, lower, 0.0), jnp.where(margin > 0, upper, 0.0)
             below, above = lower.sum(axis=1), upper.sum(axis=1)
@@ -166,8 +169,8 @@ class _Grid:
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
             tail = jnp.where(out["is_lower"][:, None], lower, upper)
             # Halfway down a step, the logarithm of a CDF bends only 2 / pi as sharply as the step is steep.
-            sharpened = 1.8 * rough_log(tail) - 0.8 * log_weight
-            faults = self._faults(tail, smaller, self._coarseness(sharpened, eta), _LOOSE)
+            sharpened = 1.8 * jnp.maximum(log(tail), -1e30) - 0.8 * centred
+            faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta), _LOOSE)
             out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
         return out
 

@@ -35,8 +35,8 @@ def _log_ratio(s: Array) -> Array:
 def log(x: Any) -> Array:
     """As jnp.log, which JAX 0.10 takes one value at a time, at a fifth of this speed."""
     x = jnp.asarray(x, jnp.result_type(float, x))
-    if x.dtype != jnp.float64:  # a caller's own float32
-        return jnp.log(x)
+    if x.dtype != jnp.float64:  # in float32 XLA's own vectorises
+        return once(jnp.log(x))
     bits = lax.bitcast_convert_type(x, jnp.int64)
     above = bits - 0x3FE6A09E667F3BCD  # the bits of sqrt(1/2), so that the mantissa straddles 1
     mantissa = lax.bitcast_convert_type(bits - (above & (-1 << 52)), jnp.float64)
@@ -54,15 +54,6 @@ def log1p(x: Any) -> Array:
 
 log.defjvps(lambda dx, _, x: dx / x)
 log1p.defjvps(lambda dx, _, x: dx / (1 + x))
-
-
-def rough_log(x: Array) -> Array:
-    """Within 0.001 for x of at least 0, and -710 at 0: the exponent, and a cubic in the mantissa."""
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    fraction = lax.bitcast_convert_type(bits & (2**52 - 1) | 0x3FF0000000000000, jnp.float64) - 1
-    biased = lax.shift_right_logical(bits, jnp.int64(52)) & 0x7FF | 0x4330000000000000
-    exponent = lax.bitcast_convert_type(biased, jnp.float64) - (2.0**52 + 1023)
-    return once(exponent * math.log(2) + fraction * polynomial(fraction, (0.98618, -0.40101, 0.10798)))
 
 
 def log_add(a: Any, b: Any) -> Array:
