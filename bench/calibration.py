@@ -106,6 +106,7 @@ def rates(frame, family, estimates, **options):
 
 def show(title, rows):
     table = pd.DataFrame(rows).T
+    table = table[[*max(rows.values(), key=len).keys()]]
     print(f"\n{title}\n\n| | {' | '.join(table.columns)} |\n|{'---|' * (len(table.columns) + 1)}")
     for name, row in table.iterrows():
         print(f"| {name} | {' | '.join('-' if np.isnan(value) else f'{value:.1f}' for value in row)} |", flush=True)
