@@ -16,7 +16,7 @@ def test_against_dharma(size, race, note, best, r_rival, tmp_path):
     save(tmp_path, table, model)
     assert set(fr.check(table, model)["status"].to_pylist()) == {"ok"}
     dharma = r_rival("dharma", tmp_path)
-    race(lambda: fr.check(table, model, draws=0), 15, DHARMa=dharma)  # every check that needs no simulation
+    race(lambda: fr.check(table, model, only=["dispersion", "uniformity"]), 25, DHARMa=dharma)
     whole = best(lambda: fr.check(table, model), 9)
     note({"whole check seconds": whole, "whole check speed-up": dharma / whole})
 

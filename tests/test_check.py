@@ -151,6 +151,8 @@ def test_statistics_are_those_of_the_sequential_residuals():
     legendre = [special.eval_legendre(k, 2 * stats.norm.cdf(z) - 1).sum() ** 2 * (2 * k + 1) / 300 for k in range(1, 5)]
     want = {"dispersion": z @ z / 297, "trend:w": 300 * curve.var(), "uniformity": sum(legendre)}
     assert {name: rows[name]["statistic"] for name in want} == pytest.approx(want, rel=1e-4)
+    only = by_name(fr.check(data, model, only="dispersion"))
+    assert {name: row["statistic"] for name, row in only.items()} == {"dispersion": pytest.approx(z @ z / 297)}
 
 
 @pytest.mark.parametrize("chances", [[0.001] * 100, [0.999] * 60, [0.002] * 40 + [0.998] * 40, np.linspace(0, 1, 30)])

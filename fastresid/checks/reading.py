@@ -45,6 +45,8 @@ def leads(table: pa.Table) -> list[str]:
 
 def outlier_note(table: pa.Table, listed: int) -> str:
     rows = table.filter(pc.equal(table["check"], "outliers"))
+    if not len(rows):
+        return f"The most extreme records, with quantile residuals beyond {OUTLIER:.2f}:" * bool(listed)
     found, expected = (pc.sum(rows[name], min_count=0).as_py() for name in ("statistic", "expected"))
     shown = "." if not listed else ":" if listed >= found else f". The {listed} most extreme:"
     chance = f"{expected:,.{0 if expected > 99 else 2}f} expected by chance"

@@ -34,9 +34,11 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
     seconds = []
     for _ in range(2):  # the first run also compiles or loads the kernels
         start = time.perf_counter()
-        table = fr.residuals(records, model, ["conditional", "marginal"], device=device, threads=threads)
+        head = fr.residuals(records, model, ["conditional", "marginal"], device=device, threads=threads)[:3].take(
+            [0, 1, 2]
+        )
         seconds.append(time.perf_counter() - start)
-    print_table(table.slice(0, 3))
+    print_table(head)
     runtime = Runtime(device, threads)
     where = f"the {runtime.device.platform.upper()} with {runtime.threads} threads"
     print(f"\nThroughput: {len(y) / seconds[1] / 1e6:.1f} million records per second on {where}", end=" ")

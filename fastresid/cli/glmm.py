@@ -157,6 +157,7 @@ def check(
     covariate: o.Covariate = None,
     draws: o.Draws = 250,
     known: o.Known = False,
+    only: Annotated[list[str] | None, Option(metavar="CHECK", help="Run just these checks.")] = None,
     by: o.By = None,
     estimates: o.Estimates = None,
     output: o.Output = None,
@@ -174,7 +175,7 @@ def check(
     from fastresid.engine.job import Job
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
-    checker = Checker(job.without_modes(), o.listed(covariate), draws, known)
+    checker = Checker(job.without_modes(), o.listed(covariate), draws, known, o.listed(only))
     table, outliers = checked = checker.run()
     if report is not None:
         from fastresid.plots.checks import write_check_report

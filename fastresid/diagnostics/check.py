@@ -22,7 +22,7 @@ from fastresid.engine.ordering import sequence
 from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import per_record
 from fastresid.engine.targets import evaluate
-from fastresid.errors import names
+from fastresid.errors import choose, names
 from fastresid.kernels.residuals import residuals
 from fastresid.model.files import ModelLike
 
@@ -39,6 +39,7 @@ def check(
     covariates: str | Sequence[str] | None = None,
     draws: int = DEFAULT_DRAWS,
     known: bool = False,
+    only: str | Sequence[str] | None = None,
     seed: int = 0,
     device: Any = None,
     threads: int | None = None,
@@ -49,11 +50,12 @@ def check(
     covariates: columns to test for a trend, and within clusters for a missing random slope.
     draws: simulations behind the checks that have no exact reference. 0 skips those.
     known: the parameters were not estimated from these records, so dispersion can be tested in every family.
+    only: the checks to run, by default all.
 
     The other arguments are those of `residuals`. `status` is "ok", starts with "skipped", or says why a group failed.
     """
     job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
-    return Checker(job.without_modes(), covariates, draws, known).run().table
+    return Checker(job.without_modes(), covariates, draws, known, only).run().table
 
 
 def outliers(
@@ -84,7 +86,13 @@ class _Found(NamedTuple):
 
 class Checker:
     def __init__(
-        self, job: Job, covariates: str | Sequence[str] | None, draws: int, known: bool, listed: int | None = 20
+        self,
+        job: Job,
+        covariates: str | Sequence[str] | None,
+        draws: int,
+        known: bool,
+        only: str | Sequence[str] | None = None,
+        listed: int | None = 20,
     ) -> None:
         model = job.model
         require_distribution(model, "checks")
@@ -102,6 +110,9 @@ class Checker:
         self.targets = dict.fromkeys(own, self.target) | dict.fromkeys(
             itertools.chain(*clusters.check_names(job)), "marginal"
         )
+        if chosen := [choose("check", name, self.targets) for name in names(only)]:
+            self.targets = {name: target for name, target in self.targets.items() if name in chosen}
+            self.zeros &= "zeros" in chosen
 
     def run(self) -> Checked:
         return stream.run(self.job, self.batch, self.finish)
@@ -140,7 +151,7 @@ class Checker:
             lots = resampling.simulated_residuals(batch, self.draws, self.zeros)
         sums = RecordSums(batch, self.covariates, order)
         evidence = [Evidence(sums.design, itertools.starmap(sums.sums, itertools.chain([first], lots)))]
-        if batch.factors and self.draws:
+        if self.draws and "marginal" in self.targets.values():
             evidence.append(clusters.evidence(batch, self.draws))
         return evidence, first.z[0], invalid
 

@@ -70,7 +70,7 @@ def predict(
     q = len(records.z)
     size = rule.nodes**q if rule.nodes else q * (q + 1)
     lanes = min(max(runtime.block // 8 // size, 1), runtime.block // RUN)
-    pieces = _cut(given, run, leave_out)
+    pieces, subtracts = _cut(given, run, leave_out), leave_out.any()
 
     def arguments(chosen: np.ndarray, lengths: np.ndarray) -> tuple[Frame, Record, np.ndarray]:
         full = np.resize(chosen, lanes)
@@ -110,7 +110,7 @@ def predict(
                 frame,
                 block,
                 lengths,
-                leave_out[pieces.task[full]],
+                leave_out[pieces.task[full]] if subtracts else None,
                 states[full - first],
             )
             index = np.flatnonzero(np.arange(lengths.max())[:, None] < lengths)

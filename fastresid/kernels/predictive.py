@@ -104,27 +104,27 @@ class _Grid:
         return value if margin is None else jnp.where(margin > 0, value, FLOOR)
 
     def _coarseness(self, log_weight: Array, eta: Array) -> Array:
-        """For each node but the outermost, a bound on the trapezoid rule's relative error there.
+        """For each node off the faces, a bound on the trapezoid rule's relative error there.
 
         A bump whose logarithm has second difference c is summed with error 2 exp(-2 pi^2 / c), which (c / 6)^7
         exceeds. Where the link bends, the squared step in eta counts as curvature too.
         """
         edge, worst = self.strides[-1], jnp.zeros((), log_weight.dtype)
+        # Lanes laid end to end make one long loop. Only on a face do neighbours then belong to another lane or row.
+        log_weight, eta = (jnp.concatenate([x[0, :edge], x.ravel(), x[0, :edge]]) for x in (log_weight, eta))
         for stride in self.strides:
-            back, here, on = (slice(edge + k, self.size - edge + k) for k in (-stride, 0, stride))
-            c = jnp.abs(log_weight[:, back] + log_weight[:, on] - 2 * log_weight[:, here])
+            back, here, on = (slice(edge + k, len(eta) - edge + k) for k in (-stride, 0, stride))
+            c = jnp.abs(log_weight[back] + log_weight[on] - 2 * log_weight[here])
             if self.rule.link.bends:
-                step = jnp.abs(eta[:, on] - eta[:, back]) / 2
-                c = jnp.where((jnp.abs(eta[:, here]) < 12 + step) & (step * step > c), step * step, c)
+                step = jnp.abs(eta[on] - eta[back]) / 2
+                c = jnp.where((jnp.abs(eta[here]) < 12 + step) & (step * step > c), step * step, c)
             worst = jnp.where(c > worst, c, worst)
-        bound = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
-        return bound if len(self.strides) == 1 else jnp.where(self.faces[edge:-edge], 0.0, bound)
+        return once(jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7).reshape(-1, self.size)
 
     def _faults(self, integrand: Array, total: Array, coarseness: Array, tolerance: tuple[float, float]) -> Array:
         """COARSE if the rule's error may be too large, and NARROW if too much of the integral lies on the faces."""
-        edge = self.strides[-1]
-        inner = (integrand[:, edge:-edge] * coarseness).sum(axis=1)
-        faces = integrand[:, 0] + integrand[:, -1] if edge == 1 else jnp.where(self.faces, integrand, 0.0).sum(axis=1)
+        inner = (integrand * coarseness) @ (~self.faces).astype(integrand.dtype)
+        faces = integrand @ self.faces.astype(integrand.dtype)
         faces *= max(self.rule.nodes / 32, 1)  # a finer grid puts less on its faces, but leaves as much beyond them
         coarse, narrow = (~(x <= limit * total) for x, limit in zip((inner, faces), tolerance, strict=True))
         return (COARSE * coarse + NARROW * narrow).astype(jnp.uint8)
@@ -194,21 +194,23 @@ def condition(rule: Rule, frame: Frame, records: Record, lengths: Array) -> Arra
 
 
 def predict(
-    rule: Rule, wanted: tuple[str, ...], frame: Frame, records: Record, lengths: Array, leave_out: Array, state: Array
+    rule: Rule, wanted: tuple[str, ...], frame: Frame, records: Record, lengths: Array, leave_out: Any, state: Array
 ) -> dict[str, Array]:
     """Results for each record given `state` and the run so far, or in a `leave_out` lane, `state` less the record."""
-    posterior, leave_out = _posterior(rule, frame), leave_out[:, None]
+    posterior = _posterior(rule, frame)
 
     def advance(state: Array, t: Array) -> tuple[Array, dict[str, Array]]:
         record = _record(records, t)
         own = posterior.evidence(record)
-        rest = state - own
+        if leave_out is None:
+            return state + own, posterior.results(state, own, record, wanted)
+        rest, out = state - own, leave_out[:, None]
         if rule.nodes:
             # Where the record's own term swamps the others', the difference is rounding. Such a node is dropped,
             # which the error estimate notices if it mattered.
             rest = jnp.where(own > 1e5 * jnp.where(rest < 0, rest, 0.0) - 1e8, rest, FLOOR)
-        results = posterior.results(jnp.where(leave_out, rest, state), own, record, wanted)
-        return jnp.where(leave_out, state, state + own), results
+        results = posterior.results(jnp.where(out, rest, state), own, record, wanted)
+        return jnp.where(out, state, state + own), results
 
     def step(t: Array, carry: Any) -> Any:
         state, out = traced(carry[0], t)

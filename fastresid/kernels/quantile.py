@@ -8,7 +8,7 @@ from jax import Array
 
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import Mean
-from fastresid.kernels.special import log, normal_score
+from fastresid.kernels.special import log, normal_score, once
 
 FLOOR = -1e100  # stands in for the logarithm of zero, so that differences stay numbers
 
@@ -25,7 +25,7 @@ def weighted_tails(
     density = jnp.exp((log_weight + finite(family.log_ratio(m, d)) - shift).astype(dtype))
     whole = jnp.exp(jnp.minimum((log_weight - shift - family.log_constant(d)).astype(dtype), ceiling))
     is_lower, ratio = family.tail(m, d)
-    ratio, v = ratio.astype(dtype), 0.0 if v is None else v
+    ratio, v = once(ratio.astype(dtype)), 0.0 if v is None else v
     v, rest = jnp.asarray(v, dtype), jnp.asarray(1 - v, dtype)
     near, step = jnp.where(density > 0, density * ratio, 0.0), density if family.discrete else 0.0
     far = jnp.maximum(whole - near - step, 0.0)

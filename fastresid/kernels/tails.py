@@ -86,14 +86,14 @@ def poisson_tail(y: Array, mu: Array, log_mu: Array) -> Tail:
     q, short, count = jnp.abs(mu - a).astype(jnp.float32) * scale, mu.astype(jnp.float32), y.astype(jnp.float32)
     rate, term, total = jnp.where(lower, 1 / short, short), jnp.ones_like(short), jnp.zeros_like(short)
     for k in range(_SHIFT):
-        term *= rate * jnp.where(lower, count - k, 1 / (count + k + 1))
+        term *= rate * jnp.where(lower, count - k, once(1 / (y + k + 1)).astype(jnp.float32))
         total += term
     over_r, over_q, signed = 1 / r, 1 / q, jnp.where(lower, scale, -scale)
     first = jnp.where(q > 0.02, over_q - over_r, -signed / 3)
     second = over_r**3 - over_q * (over_q * (over_q + signed) + scale * scale / 12)
     rest = (mills(r, 10) + first + jnp.where(q > 0.2, second, 0.0)) * scale
     rest *= either(lambda a: jnp.exp(stirling(a))) * jnp.where(lower, count - _SHIFT, short)
-    return lower, (total + jnp.where(term > 0, term * rest, 0.0)).astype(y.dtype)
+    return lower, total + jnp.where(term > 0, term * rest, 0.0)
 
 
 def beta_binomial_tail(y: Array, n: Any, a: Array, b: Array) -> Tail:
