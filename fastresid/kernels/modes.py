@@ -15,6 +15,7 @@ from jax import Array, lax
 from fastresid.kernels import matrices, segments
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import Link
+from fastresid.kernels.special import log1p
 
 MAX_STEPS = 300
 _TOLERANCE = 1e-10  # squared length of a last Newton step in posterior sds; taking it leaves an error near 1e-10
@@ -173,6 +174,10 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
         longer = jnp.minimum(
             jnp.where(post.dot(fresh, direction) > 0.9 * before, 2 * jnp.maximum(length, 1.0), 1.0), reach
         )
+        if post.exp_eta is not None and post.family.discrete and post.link.name == "log":
+            # Newton overshoots a count from below, by just what turns log(1 + x) into x.
+            rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]
+            longer = jnp.where(rise > 1e-8, jnp.minimum(log1p(rise) / rise, reach), longer)
         kept = post.each(accept)
         u = [jnp.where(k, new, old) for k, new, old in zip(kept, trial, u, strict=True)]
         direction = [jnp.where(k, new, old) for k, new, old in zip(kept, fresh, direction, strict=True)]
