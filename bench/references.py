@@ -17,7 +17,7 @@ inline = numba.njit(fastmath=True, inline="always")
 def _kernel(family, link):
     """Compiled for one family and link, as if written for them."""
     canonical = (family, link) in (("binomial", "logit"), ("poisson", "log"), ("gaussian", "identity"))
-    tolerance = STEP if canonical else 1e-9  # Fisher scoring converges only linearly otherwise
+    tolerance = STEP if canonical or family == "nbinom2" else 1e-9  # Fisher scoring converges only linearly otherwise
     limit = 1e300 if link == "identity" else 1.5
 
     @inline
@@ -73,6 +73,8 @@ def _kernel(family, link):
                     mu, rate = inverse(eta[i] + a + b * t)
                     weight = rate / variance(mu, mu * mu, scale[i])
                     score, information = (y[i] - mu) * weight, rate * weight
+                    if family == "nbinom2":  # Fisher scoring can cycle there, so this is the observed information
+                        information *= (y[i] + scale[i]) / (mu + scale[i])
                     g0, h00 = g0 + score, h00 + information
                     if slope:
                         g1, h01, h11 = g1 + score * t, h01 + information * t, h11 + information * t * t

@@ -18,10 +18,10 @@ _ZERO_CAP = 0.02
 class RecordSums:
     """For one batch. `order` lists the records in sequence within their clusters."""
 
-    def __init__(self, batch: Batch, covariates: Sequence[str], order: np.ndarray | None) -> None:
+    def __init__(self, batch: Batch, covariates: Sequence[str], order: np.ndarray | None, trended: bool = True) -> None:
         self.batch, groups = batch, batch.groups
         values = {name: trend.covariate(batch, name) for name in covariates}
-        self.trends = [trend.Trend(batch, "trend", batch.eta)]
+        self.trends = [trend.Trend(batch, "trend", batch.eta)] if trended else []
         self.trends += [trend.Trend(batch, f"trend:{name}", x) for name, x in values.items()]
         several = 0 * groups.sizes if batch.data.trials is None else groups.sum(batch.data.trials > 1)
         self.design: Sums = {("n",): batch.by_group(groups.sizes * 1.0), ("several trials",): batch.by_group(several)}

@@ -149,7 +149,7 @@ class Checker:
                 return [], np.zeros(batch.n), invalid
             first = resampling.observed_residuals(batch, self.zeros)
             lots = resampling.simulated_residuals(batch, self.draws, self.zeros)
-        sums = RecordSums(batch, self.covariates, order)
+        sums = RecordSums(batch, self.covariates, order, "trend" in self.targets)
         evidence = [Evidence(sums.design, itertools.starmap(sums.sums, itertools.chain([first], lots)))]
         if self.draws and "marginal" in self.targets.values():
             evidence.append(clusters.evidence(batch, self.draws))

@@ -22,7 +22,7 @@ from fastresid.kernels.predictive import COARSE, NARROW, Frame, Record, Rule
 
 NODES = {1: (48, 192, 1536), 2: (40, 96, 256), 3: (24, 44, 80)}  # on each axis, by terms and rung
 _REACH, _WIDEN, _MAX_REACH = 6.3, 2.0, 2000.0
-_FEWEST_NODES = 32  # a quantile needs fewer digits than a mean does
+_FEWER_NODES = (32, 96, 1536)  # with one term: a quantile needs fewer digits than a mean does
 _SMALL = 64  # records: conditioning on no more than this again is cheap
 _MAX_REPEATS = 4000  # times that a cluster's records may be conditioned on, on average
 BOTH, MOMENTS, TAIL = range(3)
@@ -163,8 +163,7 @@ class Integration:
         for rung in np.unique(tasks.rung).tolist():
             chosen = np.flatnonzero(tasks.rung == rung)
             own, nodes = _take(tasks, chosen), NODES[self.q][rung]
-            if (self.q, rung, moments) == (1, 0, False):
-                nodes = _FEWEST_NODES
+            nodes = _FEWER_NODES[rung] if self.q == 1 and not moments else nodes
             frames = _take(placement, chosen).frame(nodes, own.reach, own.role == TAIL, moments)
             faults[chosen] = self._predict(nodes, own, frames)
         return faults & COARSE > 0, faults & NARROW > 0
