@@ -137,14 +137,14 @@ class _Grid:
         dtype = jnp.float32 if family.discrete and "moments" not in wanted else jnp.float64
         centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
         weight, rough_eta = jnp.exp(centred), eta.astype(dtype)
-        total = weight.sum(axis=1)
+        total = weight.sum(axis=1, dtype=top.dtype)  # in float32 the order of a sum, and so the block, would show
         coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
         margin = self.rule.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
 
         def average(values: Array) -> Array:
-            return jnp.where(usable, weight * values, 0.0).sum(axis=1) / total
+            return jnp.where(usable, weight * values, 0.0).sum(axis=1, dtype=top.dtype) / total
 
         if "moments" in wanted:
             out["mu"] = average(m.mu)
@@ -164,7 +164,7 @@ class _Grid:
             lower, upper = weighted_tails(family, m, r.d, r.v, log_weight, shift, dtype)
             if margin is not None:
                 lower, upper = jnp.where(margin > 0, lower, 0.0), jnp.where(margin > 0, upper, 0.0)
-            below, above = lower.sum(axis=1), upper.sum(axis=1)
+            below, above = lower.sum(axis=1, dtype=top.dtype), upper.sum(axis=1, dtype=top.dtype)
             out["is_lower"], smaller = below < above, jnp.minimum(below, above)
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
             tail = jnp.where(out["is_lower"][:, None], lower, upper)
