@@ -29,7 +29,8 @@ def numbers(table):
 def in_small_pieces(function):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "CPU_BLOCK", 256)
-        patch.setattr(stream, "BLOCKS_PER_BATCH", 1)
+        patch.setattr(runtime, "GPU_BLOCK", 256)
+        patch.setattr(stream, "BATCH", 256)
         return function()
 
 

@@ -39,7 +39,7 @@ def test_imports_point_down():
                 elif library in ("typer", "rich", "matplotlib", "jinja2"):
                     allowed = own in ("cli", "plots") or node not in tree.body
                 elif own == "kernels":
-                    allowed = library in ("jax", "numpy", "math", "functools", "typing", "collections")
+                    allowed = library in ("jax", "numpy", "math", "copy", "functools", "typing", "collections")
                 else:
                     allowed = library != "jax" or own in ("engine", "diagnostics")
                 faults += [] if allowed else [f"{path.name}: {name}"]

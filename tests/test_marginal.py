@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import fastresid as fr
+from fastresid.engine import targets
 
 TAILS = {
     "logit": (lambda x: 1 / (1 + mp.exp(-x)), lambda x: 1 / (1 + mp.exp(x))),
@@ -53,9 +54,8 @@ def test_means_against_mpmath(link):
         assert abs(scale - want) < 1e-11 and abs(scale / want - 1) < 1e-8, (eta, sd)
 
 
-@pytest.mark.parametrize("link", TAILS)
-def test_both_tails_and_the_variance_over_the_whole_range(link):
-    eta, sd = (a.ravel() for a in np.meshgrid(np.linspace(-30, 30, 25) + 0.1, [1e-3, 0.2, 0.45, 1, 1.1, 2, 4, 9, 25]))
+def dense_moments(link, eta, sd):
+    """The mean, its complement, and the variance of a proportion of 1,000 trials."""
     want = []
     for e, s in zip(eta, sd, strict=True):
         z = np.arange(-39, 39, min(0.04, 0.2 / s))
@@ -64,7 +64,13 @@ def test_both_tails_and_the_variance_over_the_whole_range(link):
         mean, complement, product = (np.exp(weight + x).sum() for x in (p, q, p + q))
         small = np.exp(p if mean < 0.5 else q)
         want.append((mean, complement, product / 1000 + np.exp(weight) @ (small - min(mean, complement)) ** 2))
-    mean, complement, variance = np.transpose(want)
+    return np.transpose(want)
+
+
+@pytest.mark.parametrize("link", TAILS)
+def test_both_tails_and_the_variance_over_the_whole_range(link):
+    eta, sd = (a.ravel() for a in np.meshgrid(np.linspace(-30, 30, 25) + 0.1, [1e-3, 0.2, 0.45, 1, 1.1, 2, 4, 9, 25]))
+    mean, complement, variance = dense_moments(link, eta, sd)
     for got, expected in [
         (fr.marginal_mean(eta, sd, link), mean),
         (fr.residual(1, eta, "binomial", link, "response", sd), complement),
@@ -72,6 +78,21 @@ def test_both_tails_and_the_variance_over_the_whole_range(link):
     ]:
         assert_allclose(got, expected, rtol=0, atol=1e-10)
         assert_allclose(got, expected, rtol=1e-6, atol=1e-280)
+
+
+@pytest.mark.parametrize("link", TAILS)
+def test_many_records_with_one_sd_are_interpolated_as_accurately(link, monkeypatch):
+    used, table = [], targets._table
+    monkeypatch.setattr(targets, "_table", lambda *job: used.append(table(*job)) or used[-1])
+    for sd, low, high, inside in [(0, -5, 2, 1), (0.3, -5, 2, 1), (1, -7, 4, 1), (4, -20, 20, 1), (1, -30, 6, 0)]:
+        eta = np.random.default_rng(0).uniform(low, high, 300_000)
+        data = {"g": np.arange(len(eta)), "eta": eta, "y": np.full(len(eta), 1000), "n": np.full(len(eta), 1000)}
+        model = fr.GLMM("binomial", "y", "eta", [fr.RandomEffect("g", sd=sd)], link=link, trials="n")
+        got = fr.residuals(data, model, "marginal", ["mean", "response", "variance"])[:150]
+        assert (used[-1] is not None) == inside
+        for column, expected in zip(got.columns[-3:], dense_moments(link, eta[:150], [sd or 1e-9] * 150), strict=True):
+            assert_allclose(column, expected, rtol=0, atol=1e-10)
+            assert_allclose(column, expected, rtol=1e-6, atol=1e-280)
 
 
 @pytest.mark.parametrize(

@@ -65,14 +65,29 @@ def test_two_factors_on_shuffled_rows(nested):
     assert_stationary(model, {name: values[order] for name, values in data.items()}, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"), [("gamma", {}), ("betabinomial", {}), ("nbinom2", {"terms": ("1", "x"), "sd": (0.8, 0.5)})]
+)
+def test_full_blocks_start_in_float32_and_end_as_exactly(family, keys, monkeypatch):
+    model = oracle.model_of(family, **keys)
+    data = oracle.simulated(model, SIZES)
+    want = fr.residuals(data, model, "conditional", "mean")["conditional_mean"]
+    monkeypatch.setattr(runtime, "CPU_BLOCK", 4096)
+    assert_stationary(model, data, 1e-5)
+    assert_allclose(fr.residuals(data, model, "conditional", "mean")["conditional_mean"], want, rtol=1e-9)
+
+
 def test_units_larger_than_a_block(monkeypatch):
     monkeypatch.setattr(runtime, "CPU_BLOCK", 256)
+    monkeypatch.setattr(runtime, "GPU_BLOCK", 256)
     model = oracle.model_of("poisson")
     assert_stationary(model, oracle.simulated(model, [30, 700, 20, 20]), 1e-5)
 
 
 @pytest.mark.parametrize(("y", "eta", "sd"), [(1e9, 0, 1), (0, 60, 2), (5, -250, 10), (1e15, 3, 0.01), (3, 650, 30)])
-def test_counts_far_from_the_start(y, eta, sd):
+@pytest.mark.parametrize("block", [256, runtime.CPU_BLOCK])
+def test_counts_far_from_the_start(y, eta, sd, block, monkeypatch):
+    monkeypatch.setattr(runtime, "CPU_BLOCK", block)
     data = {"g": [0] * 20, "y": [y] * 20, "eta": [eta] * 20}
     got = fr.summarize(data, oracle.model_of("poisson", sd), "conditional", per_cluster=True)["mode_intercept"][0]
     want = optimize.brentq(lambda b: 20 * (y - np.exp(eta + b)) - b / sd**2, -700, 50 - eta, xtol=1e-13, maxiter=500)

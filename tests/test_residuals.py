@@ -163,9 +163,10 @@ def test_a_cluster_with_no_usable_record_keeps_its_row():
 
 def test_new_sizes_reuse_kernels_and_leave_jax_settings_alone():
     model = oracle.model_of("poisson")
-    fr.residuals(oracle.simulated(model, [20] * 3), model, ["conditional", "marginal"])
+    for clusters in (3, 30_000):  # there are two shapes of block
+        fr.residuals(oracle.simulated(model, [20] * clusters), model, ["conditional", "marginal"])
     before = len(cache._compiled)
-    for clusters in (1, 50, 40_000):
+    for clusters in (1, 50, 700, 3000, 40_000):
         fr.residuals(oracle.simulated(model, [20] * clusters), model, ["conditional", "marginal"])
     assert len(cache._compiled) == before
     assert not jax.config.jax_enable_x64

@@ -34,6 +34,15 @@ def test_logarithms():
     assert_allclose(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan])), [-np.inf, np.inf, np.nan, np.nan])
 
 
+def test_exponentials():
+    x = np.concatenate([X[X < 700], -X[X < 700], np.linspace(-707, 709.7, 60)])
+    assert_allclose(jax.jit(special.exp)(x), exact(mp.exp, x), rtol=5e-16)
+    assert_allclose(jax.jit(special.expm1)(x), exact(mp.expm1, x), rtol=5e-16)
+    x = np.array([-np.inf, -800, 709.8, np.inf, np.nan])
+    assert_allclose(jax.jit(special.exp)(x), [0, 0, np.inf, np.inf, np.nan])
+    assert_allclose(jax.jit(special.expm1)(x), [-1, -1, np.inf, np.inf, np.nan])
+
+
 def test_stirling_error_and_digamma():
     assert_allclose(jax.jit(special.stirling)(X), exact(stirling, X), rtol=1e-13, atol=1e-14)
     assert_allclose(

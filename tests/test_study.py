@@ -8,6 +8,7 @@ import sys
 import time
 
 import distributed
+import jax
 import numpy as np
 import oracle
 import pandas as pd
@@ -67,6 +68,13 @@ def computed(monkeypatch):
     files, compute = [], workers.compute
     monkeypatch.setattr(workers, "compute", lambda *job: files.append(job[2].name) or compute(*job))
     return files
+
+
+def assert_same(a, b):
+    """To the last bit, but on a GPU, whose sums come in no fixed order."""
+    for name in TABLES:
+        frames = (getattr(study, name).to_pandas() for study in (a, b))
+        pd.testing.assert_frame_equal(*frames, check_exact=jax.default_backend() == "cpu", rtol=1e-6)
 
 
 def stored(folder):
@@ -138,7 +146,8 @@ def test_shards_then_a_merge(study, tmp_path, computed):
         assert len(computed) == [2, 4, 5, 6][k]
     assert not (tmp_path / "out" / "summary.parquet").exists()
     merged = study()
-    assert len(computed) == 6 and merged == study("whole", threads=1)
+    assert len(computed) == 6
+    assert_same(merged, study("whole", threads=1))
     assert len(study(shard=(7, 8)).summary) == 0
 
 
@@ -178,7 +187,8 @@ def test_sigterm_leaves_the_folder_resumable(study, tmp_path, computed):
         assert process.wait(60) == 143
     assert not list(tmp_path.glob("out/**/*.tmp"))
     computed.clear()
-    assert study(draws=3000) == whole and 0 < len(computed) < 6
+    assert_same(study(draws=3000), whole)
+    assert 0 < len(computed) < 6
 
 
 def test_dask_with_a_worker_killed_midway(study):
@@ -191,7 +201,7 @@ def test_dask_with_a_worker_killed_midway(study):
                 killed.append(next(iter(client.run(os.getpid).values())))
                 os.kill(killed[0], signal.SIGKILL)
 
-        assert study(client=cluster.scheduler_address, progress=kill) == whole
+        assert_same(study(client=cluster.scheduler_address, progress=kill), whole)
     assert killed
 
 

@@ -75,6 +75,10 @@ class Batch:
         d, power = self.data, self.job.family.weight_power
         return d if d.weights is None or power is None else d._replace(scale=d.scale * d.weights**power, weights=None)
 
+    @functools.cached_property
+    def eta_range(self) -> tuple[float, float]:
+        return self.eta.min(), self.eta.max()
+
     @property
     def n(self) -> int:
         return len(self.eta)

@@ -17,6 +17,7 @@ from fastresid.engine.grids import Normal, Placement, approximate
 from fastresid.engine.job import Job
 from fastresid.engine.lanes import Ranges
 from fastresid.engine.layout import ranks
+from fastresid.kernels.families import is_linear_gaussian
 from fastresid.kernels.modes import HOIST_LIMIT
 from fastresid.kernels.predictive import COARSE, NARROW, Frame, Record, Rule
 
@@ -58,10 +59,6 @@ def _fresh(cluster: np.ndarray, low: np.ndarray, high: np.ndarray, role: int = B
     return _Tasks(cluster, low, high, np.zeros(n, int), np.full(n, _REACH), np.full(n, role))
 
 
-def is_linear_gaussian(job: Job) -> bool:
-    return (job.family.name, job.link.name) == ("gaussian", "identity")
-
-
 @dataclasses.dataclass
 class Integration:
     job: Job
@@ -80,7 +77,7 @@ class Integration:
         """The integrals of `kernels.predictive.predict` for each record, and which records could not be done."""
         bounds, sizes = self.series.bounds, np.diff(self.series.bounds)
         tasks = _fresh(np.arange(len(sizes)), bounds[:-1], bounds[1:])
-        if is_linear_gaussian(self.job):
+        if is_linear_gaussian(self.job.family, self.job.link):
             self._predict(0, tasks, Frame(self.series.root))
             return self.sums, np.zeros(self.n, bool)
         if self.q == 3 and not self.leave_out:  # too few nodes for a posterior that narrows much

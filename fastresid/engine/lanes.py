@@ -69,8 +69,8 @@ def predict(
     """
     q = len(records.z)
     size = rule.nodes**q if rule.nodes else q * (q + 1)
-    lanes = min(max(runtime.block // 8 // size, 1), runtime.block // RUN)
-    pieces, subtracts = _cut(given, run, leave_out), leave_out.any()
+    pieces, subtracts, load = _cut(given, run, leave_out), leave_out.any(), max(8 * size, RUN)
+    lanes = max(runtime.block_for(len(pieces.task) * load) // load, 1)
 
     def arguments(chosen: np.ndarray, lengths: np.ndarray) -> tuple[Frame, Record, np.ndarray]:
         full = np.resize(chosen, lanes)

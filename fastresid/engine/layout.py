@@ -8,7 +8,6 @@ import numpy as np
 
 from fastresid.engine.partition import Partition, stable_order
 from fastresid.engine.runtime import padded
-from fastresid.kernels.segments import Strips
 
 
 def bucket(size: int, least: int) -> int:
@@ -64,7 +63,12 @@ class Layout:
         self._starts = bounds_of(self.sizes)
         mean = factors[0].n / factors[0].count
         self.width = 1 if mean < 2.5 else 8
-        self._strips = bounds_of(-(-self.sizes // self.width))
+        counts = -(-self.sizes // self.width)
+        self._strips = bounds_of(counts)
+        self._owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        lengths = np.full(len(self._owners) + 1, self.width, np.int32)
+        lengths[0], lengths[self._strips[1:]] = 0, self.sizes - self.width * (counts - 1)
+        self._strip_bounds = np.cumsum(lengths, dtype=np.int32)
         self._strip_room = block // 2 if self.width == 1 else block // self.width
         # Work per cluster rivals work per record, so large clusters get fewer places.
         self._room = [self._strip_room // (1 if mean < 12 else 2)]
@@ -103,6 +107,9 @@ class Layout:
             low = high
         return blocks
 
+    def is_usual(self, block: Block) -> bool:
+        return (block.strip_capacity, block.capacities) == (self._strip_room, self._room)
+
     def records(self, block: Block, values: np.ndarray) -> np.ndarray:
         """A block's part of a per-record array. What follows its records is masked."""
         size, count = (block.strip_capacity + 1) * self.width, block.records.stop - block.records.start
@@ -112,17 +119,12 @@ class Layout:
             read=count + self.width,
         )
 
-    def strips(self, block: Block) -> tuple[Strips, np.ndarray]:
-        """A block's strips, and the cluster of each."""
-        span = block.clusters[0]
-        edges = self._strips[span.start : span.stop + 1]
-        starts = (self._starts[span.start : span.stop + 1] - block.records.start).astype(np.int32)
-        cluster = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
-        first = (starts[:-1] - self.width * (edges[:-1] - edges[0]).astype(np.int32)).take(cluster)
-        first += np.arange(0, self.width * len(cluster), self.width, dtype=np.int32)
-        size = np.minimum(starts[1:].take(cluster) - first, self.width)
-        first, size, cluster = (padded(x, block.strip_capacity, 0) for x in (first, size, cluster))
-        return Strips(first, size), cluster
+    def strips(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds of a block's strips, and the cluster of each."""
+        span, room = block.clusters[0], block.strip_capacity
+        low, high = self._strips[span.start], self._strips[span.stop]
+        bounds = self._strip_bounds[low : high + 1] - np.int32(block.records.start)
+        return padded(bounds, room + 1, bounds[-1]), padded(self._owners[low:high] - np.int32(span.start), room, 0)
 
 
 def units_of(factors: Sequence[Partition], groups: Partition) -> Partition:

@@ -29,9 +29,16 @@ class Effect(NamedTuple):
 
 
 def solve(
-    job: Job, data: Data, eta: np.ndarray, effects: Sequence[Effect], groups: Partition, climb: bool, curvature: bool
+    job: Job,
+    data: Data,
+    eta: np.ndarray,
+    effects: Sequence[Effect],
+    groups: Partition,
+    climb: bool,
+    curvature: bool,
+    extremes: tuple[float, float] | None = None,
 ) -> list[dict[str, np.ndarray]]:
-    """What `kernels.modes.solve` gives for each factor, with clusters on the last axis."""
+    """What `kernels.modes.solve` gives for each factor, with clusters on the last axis. `extremes` are eta's."""
 
     def merit(k: int) -> tuple[bool, bool, int]:
         clusters = effects[k].clusters
@@ -40,8 +47,14 @@ def solve(
     ranking = sorted(range(len(effects)), key=merit, reverse=True)  # the first is cut into strips
     effects = [effects[k] for k in ranking]
     partitions = [effect.clusters for effect in effects]
-    layout = Layout(partitions, units_of(partitions, groups), job.runtime.block)
-    hoist = job.link.uses_exp and bool(max(-eta.min(), eta.max()) < kernel.HOIST_LIMIT)
+    units, size = units_of(partitions, groups), job.runtime.block_for(len(eta))
+    layout = Layout(partitions, units, size)
+    blocks = layout.blocks()
+    if size < job.runtime.block and not all(map(layout.is_usual, blocks)):  # spare a compilation for one more shape
+        layout = Layout(partitions, units, job.runtime.block)
+        blocks = layout.blocks()
+    rough = size == job.runtime.block and job.runtime.device.platform == "cpu"  # elsewhere it would not repay compiling
+    hoist = job.link.uses_exp and bool(np.abs(extremes or (eta.min(), eta.max())).max() < kernel.HOIST_LIMIT)
 
     def factor(block: Block, k: int, lead: np.ndarray) -> kernel.Factor:
         effect, arranged, span, room = effects[k], layout.factors[k], block.clusters[k], block.capacities[k]
@@ -60,7 +73,7 @@ def solve(
     def run(block: Block) -> list[dict[str, np.ndarray]]:
         strips, lead = layout.strips(block)
         records = per_record(lambda x: layout.records(block, x), (data, eta))
-        static = (job.family, job.link, layout.width, hoist, climb, curvature)
+        static = (job.family, job.link, layout.width, hoist, rough, climb, curvature)
         out = job.runtime.call(
             kernel.solve, static, strips, *records, [factor(block, k, lead) for k in range(len(effects))]
         )
@@ -68,7 +81,7 @@ def solve(
         return [{key: x[..., :size].copy() for key, x in part.items()} for part, size in zip(out, sizes, strict=True)]
 
     results = []
-    for parts, arranged in zip(zip(*job.runtime.map(run, layout.blocks()), strict=True), layout.factors, strict=True):
+    for parts, arranged in zip(zip(*job.runtime.map(run, blocks), strict=True), layout.factors, strict=True):
         back: Any = slice(None) if arranged.order is None else np.argsort(arranged.order)
         results.append({key: np.concatenate([part[key] for part in parts], axis=-1)[..., back] for key in parts[0]})
     return [results[ranking.index(k)] for k in range(len(effects))]
@@ -131,7 +144,16 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
     found = []
     if free:
         effects = [Effect(factors[k].clusters, factors[k].z, root) for k, root in free.items()]
-        found = solve(job, batch.data, eta, effects, batch.groups, True, want_sd and not supplied)
+        found = solve(
+            job,
+            batch.data,
+            eta,
+            effects,
+            batch.groups,
+            True,
+            want_sd and not supplied,
+            None if supplied else batch.eta_range,
+        )
     for (k, root), result in zip(free.items(), found, strict=True):
         report_unconverged(batch, factors[k], result["converged"])
         solved = _apply(root, result["u"])
@@ -143,7 +165,7 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
         for factor, root, modes in zip(factors, roots, b, strict=True):
             inverse = batch.cluster_roots(factor, np.linalg.pinv(np.nan_to_num(factor.root, posinf=0, neginf=0)))
             effects.append(Effect(factor.clusters, factor.z, root, _apply(inverse, modes)))
-        found = solve(job, batch.data, batch.eta, effects, batch.groups, False, True)
+        found = solve(job, batch.data, batch.eta, effects, batch.groups, False, True, batch.eta_range)
         for factor, effect, modes, result in zip(factors, effects, b, found, strict=True):
             _doubt(batch, factor, effect, modes, result["decrement"])
     sd = np.sqrt(np.einsum("ijc,jkc,ikc->ic", roots[0], found[0]["covariance"], roots[0])) if want_sd else None

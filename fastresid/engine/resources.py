@@ -9,17 +9,18 @@ from fastresid.errors import FastresidError
 MAX_THREADS = 1024
 
 
+def allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count(threads: int | None = None) -> int:
     """The number asked for, else Slurm's allocation, else the CPUs that the process may run on."""
     if threads is not None:
         return whole_number("threads", threads, 1, MAX_THREADS)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if (given := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
-        return max(1, min(int(given), allowed))
-    # Slurm sets the first variable only with --cpus-per-task.
-    if (given := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
-        return max(1, min(int(given), allowed))
-    return allowed
+    for variable in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):  # the first is set only with --cpus-per-task
+        if (given := os.environ.get(variable, "")).isdecimal():
+            return max(1, min(int(given), allowed_cpus()))
+    return allowed_cpus()
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:

@@ -1,5 +1,6 @@
 """Runs kernels on a device, block by block, from a few threads."""
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -7,9 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from fastresid.engine.cache import compiled
-from fastresid.engine.resources import thread_count
+from fastresid.engine.resources import allowed_cpus, thread_count
 from fastresid.errors import FastresidError, choose
 from fastresid.kernels.segments import tiled
 from fastresid.memory import pooled
@@ -17,7 +19,7 @@ from fastresid.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Records in a block. One shape serves every input size, so each kernel is compiled once.
+# Records in a block. This shape and a small one serve every input size, so a kernel is compiled at most twice.
 CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
 _CPU_TILE = 1 << 12
 
@@ -40,7 +42,12 @@ def per_record(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
     return jax.tree.map(lambda x: function(x) if x.ndim else x, tree)
 
 
+@dataclasses.dataclass(unsafe_hash=True)
 class Runtime:
+    device: Any
+    threads: int
+    block: int
+
     def __init__(self, device: Any = None, threads: int | None = None) -> None:
         self.threads = thread_count(threads)
         # Read when the back end starts. Unless told, JAX reserves three quarters of a shared GPU.
@@ -55,18 +62,26 @@ class Runtime:
                 ) from None
         self.device = device
         self.block = CPU_BLOCK if device.platform == "cpu" else GPU_BLOCK
-        if device.platform != "cpu":  # one thread's transfers overlap another's kernel
-            self.threads = max(self.threads, 2)
+        # One thread works while another waits for its kernel. It is added only if it cannot take a neighbour's CPU.
+        self._workers = self.threads + (device.platform != "cpu" or 1 < self.threads == allowed_cpus())
+
+    def block_for(self, load: int) -> int:
+        """The block for so many records: the small one if a few of those hold them."""
+        small = min(max(self.block // 32, _CPU_TILE), self.block)
+        return small if load <= 8 * small else self.block
 
     def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
         """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""
         with jax.enable_x64(True), jax.default_device(self.device):
-            return jax.tree.map(np.asarray, compiled(kernel, static, args, self.device)(*args))
+            results = compiled(kernel, static, args, self.device)(*args)
+            if self.device.platform == "gpu":  # five times as fast as a copy to ordinary memory
+                results = jax.device_put(results, SingleDeviceSharding(self.device, memory_kind="pinned_host"))
+            return jax.tree.map(np.asarray, results)
 
     def stream(
         self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None
     ) -> Iterator[R]:
-        return in_threads(work, items, self.threads, alone)
+        return in_threads(work, items, self._workers, alone)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         items = list(items)
@@ -75,20 +90,24 @@ class Runtime:
     def over_records(
         self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any, light: bool = False
     ) -> Any:
-        """An elementwise kernel over n records, at least one. A `light` one is faster on whole blocks than on tiles."""
-        lock = threading.Lock()
-        outputs: list[np.ndarray] = []
+        """An elementwise kernel over n records, at least one. A `light` one is faster on whole blocks than on tiles.
 
-        tile = min(_CPU_TILE, self.block) if self.device.platform == "cpu" and not light else self.block
+        Vectors among the arguments have a value for each record. Numbers and matrices go to every block whole.
+        """
+        lock, size = threading.Lock(), self.block_for(n)
+        outputs: list[np.ndarray] = []
+        tile = min(_CPU_TILE, size) if self.device.platform == "cpu" and not light else size
 
         def run(start: int) -> Any:
-            count = min(n - start, self.block)
-            block = per_record(lambda x: padded(x[start:], self.block, read=count + -count % tile), args)
+            count = min(n - start, size)
+            block = jax.tree.map(
+                lambda x: padded(x[start:], size, read=count + -count % tile) if x.ndim == 1 else x, args
+            )
             leaves, tree = jax.tree.flatten(self.call(tiled, (kernel, tile, static), np.int32(count), *block))
             with lock:
                 outputs[:] = outputs or [pooled(n, leaf.dtype) for leaf in leaves]
             for output, leaf in zip(outputs, leaves, strict=True):
-                output[start : start + self.block] = leaf[: n - start]
+                output[start : start + size] = leaf[: n - start]
             return tree
 
-        return jax.tree.unflatten(self.map(run, range(0, n, self.block))[0], outputs)
+        return jax.tree.unflatten(self.map(run, range(0, n, size))[0], outputs)

@@ -26,11 +26,12 @@ from fastresid.engine.partition import Partition, changes, flat
 from fastresid.engine.resources import memory_limit
 from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.columns import Reread
+from fastresid.io.sources import MemorySource
 from fastresid.kernels.draws import mix
 
 T = TypeVar("T")
 R = TypeVar("R")
-BLOCKS_PER_BATCH = 8
+BATCH = 1 << 20  # records, where the input can be cut
 MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
 
@@ -107,9 +108,9 @@ def _refuse_if_too_large(job: Job, rows: int, size: int, cut: str) -> None:
 
 
 def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
-    size = BLOCKS_PER_BATCH * job.runtime.block
+    size, tables = BATCH, job.source.tables(job.columns())
     held, start, searched, before = None, 0, 0, 0
-    for table in _ahead(job.source.tables(job.columns())):
+    for table in tables if isinstance(job.source, MemorySource) else _ahead(tables):
         held = table if held is None or not len(held) else pa.concat_tables([held, table])
         while len(held) > size and cut != "nowhere":
             found = _find_cut(job, held, size, searched, cut == "clusters", before > 0)
@@ -217,7 +218,7 @@ def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | No
     groups, clusters = _Seen(), collections.defaultdict[int, _Seen](_Seen)
     seen: Levels = {} if levels is None else levels
     doubts = []
-    large = 2 * BLOCKS_PER_BATCH * job.runtime.block
+    large = 2 * BATCH
     for trace, result in job.runtime.stream(
         functools.partial(_work, job, work), _pieces(job, cut), lambda piece: piece.only or len(piece.table) > large
     ):

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastresid.engine.batch import OK, Batch
-from fastresid.engine.integrate import Integration, Series, is_linear_gaussian
+from fastresid.engine.integrate import Integration, Series
 from fastresid.engine.layout import bounds_of
 from fastresid.engine.modes import Modes, conditional_modes
 from fastresid.engine.ordering import sequence
 from fastresid.engine.runtime import per_record
+from fastresid.engine.tables import tabulate
 from fastresid.errors import FastresidError
+from fastresid.kernels.families import is_linear_gaussian
 from fastresid.kernels.predictive import Record
-from fastresid.kernels.residuals import from_integrals, residuals
+from fastresid.kernels.residuals import from_integrals, needs_spread, residuals
 
 _LOG_MAX = np.log(np.finfo(float).max)
 HELD_OUT = ("loo", "sequential")
@@ -47,13 +49,22 @@ def _uniforms(batch: Batch, kinds: Sequence[str]) -> np.ndarray | None:
     return batch.keys.uniforms("randomising") if "quantile" in kinds and batch.job.family.discrete else None
 
 
+def _table(batch: Batch, kinds: Sequence[str], sd: Any) -> np.ndarray | None:
+    """Of the marginal moments, if the records are many, share an sd, and all lie where it holds."""
+    job = batch.job
+    if sd is None or np.ndim(sd) or not job.link.integrated or job.runtime.block_for(batch.n) < job.runtime.block:
+        return None
+    table = tabulate(job.runtime, job.link, float(sd), needs_spread(job.family, batch.data, kinds))
+    return table.coefficients if table.low <= batch.eta_range[0] and batch.eta_range[1] < table.high else None
+
+
 def _direct(batch: Batch, target: str, kinds: Sequence[str], eta: np.ndarray, sd: Any = None) -> Outcome:
     job = batch.job
     if not kinds and not job.link.limits(job.family.means):
         return Outcome({}, {})
     data = batch.distribution if "quantile" in kinds else batch.data
     static = (job.family, job.link, tuple(kinds))
-    args, light = (data, eta, sd, _uniforms(batch, kinds)), "quantile" not in kinds
+    args, light = (data, eta, sd, _uniforms(batch, kinds), _table(batch, kinds, sd)), "quantile" not in kinds
     values, invalid = job.runtime.over_records(residuals, static, batch.n, *args, light=light)
 
     def words(record: int) -> str:
@@ -103,7 +114,7 @@ def _integrated(
     records = Record(batch.distribution, batch.eta, z, _uniforms(batch, kinds))
     records = records if order is None else per_record(lambda x: x[order], records)
     needs = {"moments": set(kinds) - {"quantile", "zero"}, "tail": "quantile" in kinds, "zero": "zero" in kinds}
-    wanted = () if is_linear_gaussian(job) else tuple(key for key, needed in needs.items() if needed)
+    wanted = () if is_linear_gaussian(job.family, job.link) else tuple(key for key, needed in needs.items() if needed)
     sums, failed = Integration(job, Series(records, bounds_of(sizes), root), target == "loo", wanted).run()
     values = job.runtime.over_records(from_integrals, (job.family, tuple(kinds)), len(failed), records.d, sums)
 

@@ -8,8 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from fastresid.kernels import tails
-from fastresid.kernels.links import POSITIVE, REAL, UNIT, Mean, Range
-from fastresid.kernels.special import LOG_ROOT_2PI, digamma_gap, divergence, log, log1p, log_add, mills, stirling
+from fastresid.kernels.links import POSITIVE, REAL, UNIT, Link, Mean, Range
+from fastresid.kernels.special import (
+    LOG_ROOT_2PI,
+    digamma_gap,
+    divergence,
+    log,
+    log1p,
+    log_add,
+    mills,
+    reciprocal,
+    stirling,
+)
 
 
 class Data(NamedTuple):
@@ -66,8 +76,8 @@ class Family:
         """The log density less `log_constant`."""
         raise NotImplementedError
 
-    def slope(self, m: Mean, d: Data) -> Array | None:
-        """The derivative of `log_ratio` in the mean, if that is much cheaper written out than derived."""
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array | None:
+        """In `log_ratio` for a small change in the mean, if that is much cheaper written out than derived."""
         return None
 
     def log_constant(self, d: Data) -> Any:
@@ -88,10 +98,10 @@ def _log_ratio(family: Family, m: Mean, d: Data) -> Array:
 
 @_log_ratio.defjvp
 def _log_ratio_jvp(family: Family, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (m, d), slope = primals, family.slope(*primals)
-    if slope is None:
+    m, d = primals
+    if (change := family.change(m, tangents[0], d)) is None:
         return jax.jvp(lambda m: family.log_ratio(m, d), (m,), tangents[:1])
-    return _log_ratio(family, m, d), slope * tangents[0].mu
+    return _log_ratio(family, m, d), change
 
 
 def log_likelihood(family: Family, m: Mean, d: Data) -> Array:
@@ -100,6 +110,11 @@ def log_likelihood(family: Family, m: Mean, d: Data) -> Array:
     if d.zero is not None:
         value = jnp.where(d.y == 0, log_add(log(d.zero / (1 - d.zero)), value), value)
     return value if d.weights is None else d.weights * value
+
+
+def is_linear_gaussian(family: Family, link: Link) -> bool:
+    """Every posterior is then normal."""
+    return (family.name, link.name) == ("gaussian", "identity")
 
 
 def _poisson_peak(k: Any) -> Array:
@@ -210,6 +225,9 @@ class NegativeBinomial2(Family):
         share = Mean(m.mu / total, d.scale / total, m.log_mu - log(total), -log1p(m.mu / d.scale))
         return -_binomial_divergence(d.y, d.scale, share)
 
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array:
+        return d.scale * (d.y - m.mu) * reciprocal(m.mu + d.scale) * dm.log_mu
+
     def log_constant(self, d: Data) -> Any:
         return _binomial_peak(d.y, d.scale) - log1p(d.y / d.scale)
 
@@ -231,9 +249,9 @@ class NegativeBinomial1(Family):
         positive = _log_beta(jnp.maximum(d.y, 1.0), size, _share(d.scale, 1.0))
         return jnp.where(d.y > 0, positive, -size * log1p(d.scale))
 
-    def slope(self, m: Mean, d: Data) -> Array:
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array:
         size = jnp.maximum(m.mu / d.scale, 1e-100)
-        return (digamma_gap(size, size + d.y, d.y) - log1p(d.scale)) / d.scale
+        return (digamma_gap(size, size + d.y, d.y) - log1p(d.scale)) * (dm.mu * (1 / d.scale))
 
     def log_constant(self, d: Data) -> Any:
         return -log(jnp.maximum(d.y, 1.0))
@@ -286,10 +304,10 @@ class Beta(Family):
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return _log_beta(*_shapes(m, d), Mean.of(d.y))
 
-    def slope(self, m: Mean, d: Data) -> Array:
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array:
         a, b = _shapes(m, d)
         gap = digamma_gap(a, b, b - a)
-        return d.scale * (log(d.y / (1 - d.y)) + gap)
+        return dm.mu * d.scale * (log(d.y / (1 - d.y)) + gap)
 
     def log_constant(self, d: Data) -> Any:
         return -log(d.y * (1 - d.y))
@@ -319,9 +337,9 @@ class BetaBinomial(Family):
         x = _share(a + d.y, b + failures)
         return _log_beta(a, b, x) - _log_beta(a + d.y, b + failures, x) - _binomial_divergence(d.y, failures, x)
 
-    def slope(self, m: Mean, d: Data) -> Array:
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array:
         a, b = _shapes(m, d)
-        return d.scale * (digamma_gap(a, a + d.y, d.y) - digamma_gap(b, b + (d.n - d.y), d.n - d.y))
+        return dm.mu * d.scale * (digamma_gap(a, a + d.y, d.y) - digamma_gap(b, b + (d.n - d.y), d.n - d.y))
 
     def log_constant(self, d: Data) -> Any:
         return _binomial_peak(d.y, d.n - d.y)

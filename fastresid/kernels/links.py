@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from fastresid.kernels import quadrature
-from fastresid.kernels.special import LOG_ROOT_2PI, log, log1p, normal_tails, ordered
+from fastresid.kernels.special import LOG_ROOT_2PI, exp, expm1, log, log1p, normal_tails, ordered
 
 Range = tuple[float, float]
 REAL, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
@@ -33,6 +33,7 @@ class Link:
     name: ClassVar[str]
     uses_exp: ClassVar[bool] = False  # the mean is rational in exp(eta), which loops can then compute once
     bends: ClassVar[bool] = False  # the mean changes shape within a unit of eta, whatever the outcome's scale
+    integrated: ClassVar[bool] = False  # its moments are those of a probability, and dear enough to tabulate
     domains: ClassVar[dict[Range, Range]] = {}  # for a range of means, the predictors that give it, if not all do
 
     def __repr__(self) -> str:
@@ -97,24 +98,24 @@ class Log(Link):
     domains: ClassVar = {UNIT: (-math.inf, 0.0)}
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
-        comp = -jnp.expm1(eta)
-        return Mean(jnp.exp(eta) if exp_eta is None else exp_eta, comp, eta, log(comp))
+        comp = -expm1(eta)
+        return Mean(exp(eta) if exp_eta is None else exp_eta, comp, eta, log(comp))
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return m.mu, 1.0, -m.mu / m.comp
 
     def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
         m = self.mean(eta + sd * sd / 2)
-        return m.mu, m.comp, m.mu * m.mu * jnp.expm1(sd * sd)
+        return m.mu, m.comp, m.mu * m.mu * expm1(sd * sd)
 
 
 class Logit(Link):
     name = "logit"
-    uses_exp = bends = True
+    uses_exp = bends = integrated = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         if exp_eta is None:
-            odds = jnp.exp(-jnp.abs(eta))
+            odds = exp(-jnp.abs(eta))
             large = 1 / (1 + odds)
             mu, comp = ordered(eta < 0, odds * large, large)
         else:
@@ -132,14 +133,14 @@ class Logit(Link):
 
 class Probit(Link):
     name = "probit"
-    bends = True
+    bends = integrated = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean(*normal_tails(eta))
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         log_density = -0.5 * eta * eta - LOG_ROOT_2PI
-        return jnp.exp(log_density), jnp.exp(log_density - m.log_mu), -jnp.exp(log_density - m.log_comp)
+        return exp(log_density), exp(log_density - m.log_mu), -exp(log_density - m.log_comp)
 
     def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
         return quadrature.probit_moments(eta, sd, spread)
@@ -147,15 +148,16 @@ class Probit(Link):
 
 class Cloglog(Link):
     name = "cloglog"
-    bends = True
+    bends = integrated = True
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
-        hazard = jnp.exp(jnp.minimum(eta, 0.98 * math.log(jnp.finfo(eta.dtype).max)))
-        mu, comp = -jnp.expm1(-hazard), jnp.exp(-hazard)
+        hazard = exp(jnp.minimum(eta, 0.98 * math.log(jnp.finfo(eta.dtype).max)))
+        mu, comp = -expm1(-hazard), exp(-hazard)
         return Mean(mu, comp, jnp.where(eta < -40, eta, jnp.where(eta < 0, log(mu), log1p(-comp))), -hazard)
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
-        return -m.log_comp * m.comp, jnp.exp(eta + m.log_comp - m.log_mu), m.log_comp
+        slope, rare = -m.log_comp * m.comp, eta < -40
+        return slope, jnp.where(rare, 1.0, slope / jnp.where(rare, 1.0, m.mu)), m.log_comp
 
     def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
         return quadrature.cloglog_moments(eta, sd, spread)

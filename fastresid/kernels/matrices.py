@@ -21,8 +21,8 @@ def dot(x: Array, y: Array) -> Array:
     return sum((x[k] * y[k] for k in range(1, len(x))), x[0] * y[0])
 
 
-def identity(q: int) -> Array:
-    return jnp.eye(q)[:, :, None]
+def plus_identity(a: Array) -> Array:
+    return a + jnp.eye(len(a), dtype=a.dtype)[:, :, None]
 
 
 def inverse(a: Array) -> Array:

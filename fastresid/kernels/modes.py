@@ -5,6 +5,7 @@ that shares no record with any other: one cluster if there is one grouping facto
 unit has its own step length and stops on its own, so its result does not depend on its neighbours.
 """
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fastresid.kernels import matrices, segments
-from fastresid.kernels.families import Data, Family, log_likelihood
+from fastresid.kernels.families import Data, Family, is_linear_gaussian, log_likelihood
 from fastresid.kernels.links import Link
-from fastresid.kernels.special import log1p
+from fastresid.kernels.special import exp, log1p
 
 MAX_STEPS = 300
 _TOLERANCE = 1e-10  # squared length of a last Newton step in posterior sds; taking it leaves an error near 1e-10
+_ROUGH_STEPS, _ROUGH_TOLERANCE = 12, 1e-6  # in float32; the squared length is in prior sds
 Effects = list[Array]  # for each factor, (terms, clusters)
 
 
@@ -44,7 +46,7 @@ class _Posterior:
         intercepts = all(len(f.z) == 1 and f.z[0] is None for f in factors)
         self.never = factors[0].cluster[0] < 0
         hoist &= link.uses_exp and intercepts and len(factors) == 1
-        self.exp_eta = jnp.exp(segments.apart(eta, self.never)) if hoist else None
+        self.exp_eta = exp(segments.apart(eta, self.never)) if hoist else None
         self.units = factors[0].root.shape[-1]
 
     def shift(self, u: Effects) -> Array:
@@ -56,14 +58,19 @@ class _Posterior:
         ]
         return sum(parts[1:], parts[0])
 
-    def scores(self, u: Effects) -> tuple[Array, Array]:
-        """Each record's score and observed information in its predictor."""
+    def predictor(self, u: Effects) -> tuple[Array, Array | None]:
+        """Each record's, and its exponential if that is hoisted."""
         eta, exp_eta = self.eta + self.shift(u), None
         eta = eta if self.exp_eta is not None else segments.apart(eta, self.never)
         if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
             f = self.factors[0]
-            exp_b = segments.apart(jnp.exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
+            exp_b = segments.apart(exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
             exp_eta = self.exp_eta * segments.apart(segments.take(exp_b, f.cluster), self.never)
+        return eta, exp_eta
+
+    def scores(self, u: Effects) -> tuple[Array, Array]:
+        """Each record's score and observed information in its predictor."""
+        eta, exp_eta = self.predictor(u)
         one = jnp.ones_like(eta)
 
         def score(x: Array) -> Array:
@@ -83,9 +90,20 @@ class _Posterior:
             return both  # a few operations, best fused with the sums; more would not vectorise there
         return segments.apart(both[0], self.never), segments.apart(both[1], self.never)
 
-    def derivatives(self, u: Effects) -> tuple[Effects, list[Array], Array]:
+    def quasi_scores(self, u: Effects) -> tuple[Array, Array]:
+        """As `scores`, from the mean and variance alone."""
+        eta, exp_eta = self.predictor(u)
+        m = self.link.mean(eta, exp_eta)
+        slope = self.link.slopes(eta, m)[0]
+        weight = slope / self.family.variance(m.mu, m.comp, self.d)
+        return self._masked(weight * (self.d.y / self.d.n - m.mu), weight * slope)
+
+    def _masked(self, *values: Array) -> Any:
+        return tuple(segments.apart(jnp.where(self.real, x, 0.0), self.never) for x in values)
+
+    def derivatives(self, u: Effects, quasi: bool = False) -> tuple[Effects, list[Array], Array]:
         """The gradient, each cluster's own block of the precision, and each record's information."""
-        score, information = self.scores(u)
+        score, information = self.quasi_scores(u) if quasi else self.scores(u)
         gradient, precision = [], []
         for f, part in zip(self.factors, u, strict=True):
             q = len(f.z)
@@ -95,7 +113,7 @@ class _Posterior:
             square = jnp.array([[totals[q + pairs.index((max(i, j), min(i, j)))] for j in range(q)] for i in range(q)])
             back = matrices.transpose(f.root)
             gradient.append(matrices.times(back, jnp.stack(totals[:q])) - part)
-            precision.append(matrices.product(back, matrices.product(square, f.root)) + matrices.identity(q))
+            precision.append(matrices.plus_identity(matrices.product(back, matrices.product(square, f.root))))
         return gradient, precision, information
 
     def dot(self, a: Effects, b: Effects) -> Array:
@@ -149,7 +167,7 @@ class _Posterior:
         return lax.while_loop(lambda state: (state[0] < 2000) & jnp.any(state[-1]), step, start)[1]
 
 
-def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
+def _climb(post: _Posterior, u: Effects, rough: bool = False) -> tuple[Effects, Array]:
     """The modes, and which units converged.
 
     A step is judged by the slope at its end, which needs no logarithm. It is refused and quartered if the slope has
@@ -163,9 +181,10 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
         ahead = post.dot(gradient, direction)
         accept = ~done & (ahead >= -0.5 * slope)
         fresh = post.newton(gradient, precision, information, accept)
+        fresh = [segments.apart(part, post.never) if len(part) > 1 else part for part in fresh]
         decrement = post.dot(gradient, fresh)
         accept &= jnp.isfinite(decrement)
-        converged = accept & (decrement < _TOLERANCE)
+        converged = accept & (post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else decrement < _TOLERANCE)
         # So short a step can overshoot only through rounding: the mode is as near as float64 allows.
         at_rounding = ~done & ~accept & (slope > 0) & (slope < 1e-5) & (ahead > -1e-3) & (length <= 1)
         before = post.dot(direction, direction)
@@ -186,10 +205,28 @@ def _climb(post: _Posterior, u: Effects) -> tuple[Effects, Array]:
         return count + 1, u, direction, jnp.where(accept, decrement, slope), length, done | converged | at_rounding
 
     ones = [jnp.ones_like(part) for part in u]
-    members, nothing = post.dot(ones, ones), jnp.zeros(post.units)
+    members, nothing = post.dot(ones, ones), jnp.zeros(post.units, u[0].dtype)
     start = (0, u, [jnp.zeros_like(part) for part in u], nothing, nothing, jnp.zeros(post.units, bool))
-    _, u, direction, _, length, done = lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~jnp.all(s[-1]), step, start)
+    most = _ROUGH_STEPS if rough else MAX_STEPS
+    _, u, direction, _, length, done = lax.while_loop(lambda s: (s[0] < most) & ~jnp.all(s[-1]), step, start)
     return post.move(u, jnp.where(done, length, 0.0), direction), done
+
+
+def _rough_start(post: _Posterior, u: Effects) -> Effects:
+    """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it."""
+    rough = copy.copy(post)
+    rough.d, rough.eta, rough.exp_eta, rough.factors, start = jax.tree.map(
+        lambda x: segments.apart(x.astype(jnp.float32), post.never) if x.dtype == jnp.float64 else x,
+        (post.d, post.eta, post.exp_eta, post.factors, u),
+    )
+
+    def quasi_step(_: Any, u: Effects) -> Effects:
+        return [u[0] + jnp.clip(rough.newton(*rough.derivatives(u, True), post.real)[0], -2, 2)]
+
+    if not (post.family.has_deviance or post.link.limits(post.family.means)) and post.d.zero is None:
+        start = lax.fori_loop(0, 3, quasi_step, start)  # these families' own scores take digamma functions
+    found, done = _climb(rough, start, True)
+    return [jnp.where(done, found[0].astype(jnp.float64), u[0])]
 
 
 HOIST_LIMIT = math.log(1e130)  # exp(eta) exp(b) is exact enough and cannot overflow while |eta| stays below this
@@ -200,16 +237,17 @@ def solve(
     link: Link,
     width: int,
     hoist: bool,
+    rough: bool,
     climb: bool,
     curvature: bool,
-    strips: segments.Strips,
+    strips: Array,
     d: Data,
     eta: Array,
     factors: list[Factor],
 ) -> list[dict[str, Array]]:
     """For each factor: `u` and `converged` if `climb`; `covariance` of u and the Newton `decrement` if `curvature`."""
     per_record = [(f.z, f.cluster if k else None) for k, f in enumerate(factors)]
-    (d, eta, per_record), real = strips.arrange(width, (d, eta, per_record))
+    (d, eta, per_record), real = segments.in_strips(strips, width, (d, eta, per_record))
     factors = [
         f._replace(z=z, cluster=f.cluster if c is None else c) for f, (z, c) in zip(factors, per_record, strict=True)
     ]
@@ -217,7 +255,11 @@ def solve(
     u = [jnp.zeros(f.root.shape[1:]) if f.start is None else f.start for f in factors]
     out: list[dict[str, Array]] = [{} for _ in factors]
     if climb:
-        u, done = _climb(post, u)
+        if len(factors) == 1 and is_linear_gaussian(family, link):  # one Newton step is exact
+            u = [u[0] + post.newton(*post.derivatives(u), real)[0]]
+            done = jnp.isfinite(post.dot(u, u))
+        else:
+            u, done = _climb(post, _rough_start(post, u) if rough and len(factors) == 1 else u)
         out = [{"u": part, "converged": ok} for part, ok in zip(u, post.each(done), strict=True)]
     if curvature:
         for result, gradient, precision in zip(out, *post.derivatives(u)[:2], strict=True):

@@ -17,7 +17,7 @@ from fastresid.kernels import matrices
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
-from fastresid.kernels.special import log, once
+from fastresid.kernels.special import exp, log, once
 
 COARSE, NARROW = 1, 2
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
@@ -68,7 +68,7 @@ class _Gaussian:
 
     def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
         sums, a = jnp.moveaxis(state.reshape(-1, self.q, self.q + 1), 0, -1), self._loadings(r).T
-        gain = matrices.times(matrices.inverse(sums[:, :-1] + matrices.identity(self.q)), a)
+        gain = matrices.times(matrices.inverse(matrices.plus_identity(sums[:, :-1])), a)
         return {"mu": r.eta[:, 0] + matrices.dot(gain, sums[:, -1]), "spread": matrices.dot(gain, a)}
 
 
@@ -78,7 +78,7 @@ class _Grid:
         self.size, self.strides = rule.nodes**q, [rule.nodes**axis for axis in range(q)]
         index = np.indices((rule.nodes,) * q).reshape(q, -1)
         self.faces = ((index == 0) | (index == rule.nodes - 1)).any(axis=0)
-        rise = jnp.exp(frame.first[..., None] + frame.step[..., None] * np.arange(rule.nodes))
+        rise = exp(frame.first[..., None] + frame.step[..., None] * np.arange(rule.nodes))
 
         def along(axis: int, values: Array) -> Array:
             shaped = values[:, axis].reshape(lanes, *(rule.nodes if k == axis else 1 for k in range(q)))
@@ -92,11 +92,11 @@ class _Grid:
         u = [part + frame.origin[:, i, None] for i, part in enumerate(u)]
         self.prior = sum((along(i, stretch) - u[i] * u[i] / 2 for i in range(q)), frame.log_volume[:, None])
         self.b = apply(frame.root, u)
-        self.exp_b = jnp.exp(jnp.clip(self.b[0], -400, 400)) if rule.hoist else None
+        self.exp_b = exp(jnp.clip(self.b[0], -400, 400)) if rule.hoist else None
 
     def _mean(self, r: Record) -> tuple[Array, Mean]:
         eta = r.eta + _combine(r.z, self.b)
-        return eta, self.rule.link.mean(eta, None if self.exp_b is None else jnp.exp(r.eta) * self.exp_b)
+        return eta, self.rule.link.mean(eta, None if self.exp_b is None else exp(r.eta) * self.exp_b)
 
     def evidence(self, r: Record) -> Array:
         (eta, m), (family, link, *_) = self._mean(r), self.rule
@@ -136,7 +136,7 @@ class _Grid:
         # Once the large logarithms have cancelled, a count's quantile needs only float32, which is twice as fast.
         dtype = jnp.float32 if family.discrete and "moments" not in wanted else jnp.float64
         centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
-        weight, rough_eta = jnp.exp(centred), eta.astype(dtype)
+        weight, rough_eta = exp(centred), eta.astype(dtype)
         total = weight.sum(axis=1, dtype=top.dtype)  # in float32 the order of a sum, and so the block, would show
         coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}

@@ -5,6 +5,7 @@ the probability's variance. The smaller tail is integrated directly, so both kee
 nodes depend on that record alone.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels.special import LOG_ROOT_2PI, log1p, normal_tails, ordered, polynomial
+from fastresid.kernels.special import LOG_ROOT_2PI, exp, exp_less, expm1, log1p, normal_tails, once, ordered
 
 Moments = tuple[Array, Array, Any]
-_PAIRS = 12  # pairs of nodes in one fused loop: all that the logit needs up to sd 1
+_LOGIT_PAIRS, _CLOGLOG_PAIRS = 12, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1
 _WIDE = 100.0  # past this sd it is cheaper to integrate over the link's own distribution
 _UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
 
@@ -28,97 +29,105 @@ def _step(sd: Array, strip: float) -> Array:
     return jnp.minimum(2 * math.pi * strip * sd / (28.5 * sd * sd + strip * strip / 2), 0.65)
 
 
-def _sum_chunks(chunk: Callable[[Any], Array], step: Array, reach: Array) -> Array:
-    """chunk(0) + chunk(_PAIRS) + ..., for each record until its nodes reach that normal score."""
-    needed = jnp.minimum(reach, _UNDERFLOW) / step - 0.5
+def _sum_chunks(chunk: Callable[[Any], Any], pairs: int, step: Array, reach: Array) -> Any:
+    """The integrals from chunk(0) + chunk(pairs) + ..., for each record until its nodes reach that normal score."""
+    needed = lax.stop_gradient(jnp.where(reach > 0, jnp.minimum(reach, _UNDERFLOW) * (1 / step) - 0.5, 0.0))
 
-    def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        done, total = state
-        return done + _PAIRS, total + jnp.where(done < needed, chunk(done), 0.0)
+    def add(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        done, totals = state
+        return done + pairs, jax.tree.map(lambda a, b: a + jnp.where(done < needed, b, 0.0), totals, chunk(done))
 
     most = jnp.max(jnp.where(needed > 0, needed, 0.0))
-    return lax.while_loop(lambda state: state[0] < most, add, (jnp.asarray(_PAIRS, step.dtype), chunk(0.0)))[1]
+    totals = lax.while_loop(lambda state: state[0] < most, add, (jnp.asarray(pairs, step.dtype), chunk(0.0)))[1]
+    return jax.tree.map(lambda total: total * (step * math.exp(-LOG_ROOT_2PI)), totals)
 
 
-def _normal_weights(done: Any, step: Array) -> list[Array]:
-    """exp(-z^2 / 2) at the next _PAIRS nodes, by recurrence."""
-    decay = jnp.exp(-step * step)
-    weight, ratio = jnp.exp(-0.5 * (done * step) ** 2), jnp.exp(-(done + 0.5) * step * step)
-    weights = []
-    for _ in range(_PAIRS):
-        weight, ratio = weight * ratio, ratio * decay
+def _normal_weights(done: Any, pairs: int, step: Array) -> list[Array]:
+    """exp(-z^2 / 2) at the next nodes, by recurrence."""
+    first = exp(-0.5 * step * step)
+    weight: Any = 1.0 if isinstance(done, float) else exp(-0.5 * (done * step) ** 2)
+    ratio, weights = first if isinstance(done, float) else exp(-(done + 0.5) * step * step), []
+    for _ in range(pairs):
+        weight, ratio = weight * ratio, ratio * (first * first)
         weights.append(weight)
     return weights
 
 
-def _logit_tail(eta: Array, sd: Array, powers: int) -> Array:
-    """The logistic-normal integral for eta of at most 0.
-
-    With e = exp(eta) and g = 2 e cosh(sd z), the nodes at z and -z sum to (2 e^2 + g) / (1 + e^2 + g), and equal
-    spacing gives g by recurrence: a pair of nodes costs one division and no exponential.
-    """
-    step = lax.stop_gradient(_step(sd, math.pi))
-    e, rise = jnp.exp(eta), jnp.exp(sd * step)
-    square, fall = e * e, 1 / rise
-
-    def chunk(done: Any) -> Array:
-        if isinstance(done, float):
-            up, down, total = e, e, e / (1 + e)
-        else:
-            up, down = jnp.exp(jnp.minimum(eta + done * sd * step, 60.0)), e * jnp.exp(-done * sd * step)
-            total = jnp.zeros_like(e)
-        before, g = up + down, up * rise + down * fall
-        for weight in _normal_weights(done, step):
-            total += weight * (2 * square + g) / (1 + square + g)
-            before, g = g, g * (rise + fall) - before
-        return total
-
-    peak = jnp.minimum(powers * sd, -eta / jnp.maximum(sd, 1e-9))  # where a far tail has its mass
-    return _sum_chunks(chunk, step, lax.stop_gradient(jnp.maximum(peak + 6.2, 7.0))) * step * math.exp(-LOG_ROOT_2PI)
+def _sum_fractions(fractions: list[tuple[Array, Array]], together: int) -> Array:
+    """A few at a time over a common denominator, since a division costs more than the three products that spare it."""
+    lots = (fractions[k : k + together] for k in range(0, len(fractions), together))
+    sums = [jnp.divide(*functools.reduce(lambda a, b: (a[0] * b[1] + b[0] * a[1], a[1] * b[1]), lot)) for lot in lots]
+    return sum(sums[1:], sums[0])
 
 
 def logit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
-    low = eta < 0
-    folded, narrow = jnp.where(low, eta, -eta), jnp.where(sd > _WIDE, 0.0, sd)
-    if spread:  # E[p(1 - p)] is the slope of E[p]
-        tail, slope = jax.jvp(lambda x: _logit_tail(x, narrow, 2), (folded,), (jnp.ones_like(folded),))
-        return _or_wide(tail, jnp.maximum(tail * (1 - tail) - slope, 0.0), low, jax.nn.sigmoid, eta, sd)
-    return _or_wide(_logit_tail(folded, narrow, 1), None, low, jax.nn.sigmoid, eta, sd)
+    """With e = exp(-|eta|) and g = 2 e cosh(sd z), the tails at z and -z sum to (2 e^2 + g) / (1 + e^2 + g).
+
+    Equal spacing gives g by recurrence, so the nodes need no exponential.
+    """
+    low, narrow = eta < 0, jnp.where(sd > _WIDE, 0.0, sd)
+    folded, step = jnp.where(low, eta, -eta), lax.stop_gradient(_step(narrow, math.pi))
+    e, rise = exp(folded), exp(narrow * step)
+    square, fall = e * e, 1 / rise
+    together = 4 if eta.dtype == jnp.float64 else 1  # as many as cannot overflow
+
+    def chunk(done: Any) -> list[Array]:
+        first = isinstance(done, float)
+        up = e if first else exp(jnp.minimum(folded + done * narrow * step, 36.0))
+        down = e if first else e * exp(-done * narrow * step)
+        before, g = up + down, up * rise + down * fall
+        tails, products = ([(e, 1 + e)], [(e, (1 + e) ** 2)]) if first else ([], [])
+        for weight in _normal_weights(done, _LOGIT_PAIRS, step):
+            both = 1 + square + g
+            tails.append((weight * (2 * square + g), both))
+            products.append((weight * (4 * square + g * (1 + square)), both * both))
+            before, g = g, g * (rise + fall) - before
+        lots = [(tails, together), (products, max(together // 2, 1))][: 1 + spread]  # of p, and of p(1 - p)
+        return [_sum_fractions(fractions, count + first * (count > 1)) for fractions, count in lots]
+
+    peak = jnp.minimum((1 + spread) * narrow, -folded * (1 / jnp.maximum(narrow, 1e-9)))  # of a far tail's integrand
+    tail, *product = _sum_chunks(chunk, _LOGIT_PAIRS, step, jnp.maximum(peak + 6.2, 7.0))
+    variance = jnp.maximum(tail * (1 - tail) - product[0], 0.0) if spread else None
+    return _or_wide(tail, variance, low, jax.nn.sigmoid, eta, sd)
 
 
-def _cloglog(e: Array, low: Any = True) -> Array:
-    """1 - exp(-e) where `low` holds, and exp(-e) elsewhere."""
-    series = e * polynomial(e, [(-1) ** k / math.factorial(k + 1) for k in range(6)])
-    upper = jnp.exp(-e)
-    return jnp.where(low, jnp.where(e < 0.01, series, 1 - upper), upper)
+@jax.custom_jvp
+def _cloglog(hazard: Array, low: Array) -> Array:
+    """The upper tail where `low` is 0, and minus the lower tail where it is 1."""
+    return exp_less(-hazard, low)
+
+
+_cloglog.defjvps(lambda dx, _, hazard, low: -dx * exp(-hazard), None)
 
 
 def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     low, narrow = eta < -0.37, jnp.where(sd > _WIDE, 0.0, sd)
     ceiling = 0.8 * math.log(jnp.finfo(eta.dtype).max)
     # The upper tail peaks at z = -W / sd with curvature 1 + W, where W is Lambert's function of sd^2 exp(eta).
-    rough = log1p(narrow * narrow * jnp.exp(jnp.minimum(eta, ceiling)))
+    rough = log1p(narrow * narrow * exp(jnp.minimum(eta, ceiling)))
     lambert = jnp.where(low, 0.0, jnp.minimum(rough * (1 - log1p(rough) / (2 + rough)), _UNDERFLOW * narrow))
     peak = jnp.where(low, jnp.minimum((1 + spread) * narrow * narrow, -eta), 1.03 * lambert) / jnp.maximum(narrow, 1e-9)
     step = lax.stop_gradient(jnp.minimum(_step(narrow, 1.45), 0.7 / jnp.sqrt(1 + lambert)))
-    rise, fall = jnp.exp(narrow * step), jnp.exp(-narrow * step)
+    rise, fall = exp(narrow * step), exp(-narrow * step)
 
     def exp_at(shift: Any) -> Array:
-        return jnp.exp(jnp.minimum(eta + shift * narrow * step, ceiling))
+        return exp(jnp.minimum(eta + shift * narrow * step, ceiling))
 
-    centre = _cloglog(exp_at(0.0), low)
+    less = low.astype(eta.dtype)
+    centre = once(_cloglog(exp_at(0.0), less))
 
-    def chunk(done: Any) -> Array:
+    def chunk(done: Any) -> list[Array]:
         up, down, first, second = exp_at(done), exp_at(-done), jnp.zeros_like(eta), jnp.zeros_like(eta)
-        for weight in _normal_weights(done, step):
+        for weight in _normal_weights(done, _CLOGLOG_PAIRS, step):
             up, down = up * rise, down * fall
-            a, b = _cloglog(up, low) - centre, _cloglog(down, low) - centre
+            a, b = _cloglog(up, less) - centre, _cloglog(down, less) - centre
             first, second = first + weight * (a + b), second + weight * (a * a + b * b)
-        return lax.complex(first, second) if spread else first  # one output keeps the nodes in one fused loop
+        return [first, second][: 1 + spread]
 
-    sums = _sum_chunks(chunk, step, lax.stop_gradient(jnp.maximum(peak + 6.2, 7.0))) * step * math.exp(-LOG_ROOT_2PI)
-    variance = jnp.maximum(sums.imag - sums.real**2, 0.0) if spread else None
-    return _or_wide(centre + sums.real, variance, low, lambda x: -jnp.expm1(-jnp.exp(x)), eta, sd)
+    first, *second = _sum_chunks(chunk, _CLOGLOG_PAIRS, step, jnp.maximum(peak + 6.2, 7.0))
+    variance = jnp.maximum(second[0] - first**2, 0.0) if spread else None
+    tail = jnp.where(low, -centre - first, centre + first)
+    return _or_wide(tail, variance, low, lambda x: -expm1(-exp(x)), eta, sd)
 
 
 def _or_wide(tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Array], eta: Array, sd: Array) -> Moments:
@@ -132,7 +141,7 @@ def _or_wide(tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Arra
         x = k.astype(eta.dtype) / 4
         p, mass = jax.jvp(cdf, (x,), (jnp.full_like(x, 0.25),))
         z = (eta - x) / scale
-        product = p * (1 - p) / 4 * jnp.exp(-0.5 * z * z - LOG_ROOT_2PI) / scale
+        product = p * (1 - p) / 4 * exp(-0.5 * z * z - LOG_ROOT_2PI) / scale
         return totals[0] + mass * normal_tails(jnp.where(low, z, -z))[0], totals[1] + product
 
     def widened(tail: Array, variance: Any) -> tuple[Array, Any]:
@@ -151,5 +160,5 @@ def probit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     variance = jnp.zeros_like(a)
     for node, weight in zip(*np.polynomial.legendre.leggauss(14), strict=True) if spread else ():
         square = 1 + (1 - width * (1 + node) / 2) ** 2
-        variance += weight * jnp.exp(-0.5 * a * a * square) / square
+        variance += weight * exp(-0.5 * a * a * square) / square
     return (*normal_tails(a)[:2], variance * width / (2 * math.pi))

@@ -1,5 +1,6 @@
 """Means, variances and residuals of records, at a known or a normally distributed linear predictor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from fastresid.kernels.families import Data, Family
 from fastresid.kernels.links import UNIT, Link
 from fastresid.kernels.quantile import quantile_residual, score, zero_probability
+from fastresid.kernels.tables import interpolate
 
 _INVALID_MASS = 6.3613409  # normal scores beyond this hold 1e-10 of the mass
 
@@ -31,15 +33,30 @@ def from_moments(family: Family, d: Data, mu: Array, comp: Array, spread: Array 
     return {"mean": mu, "variance": variance, "response": response, "pearson": pearson}
 
 
-def needs_spread(family: Family, d: Data) -> bool:
-    """False for Bernoulli outcomes, whose mean fixes their variance."""
-    return not (family.has_trials and d.trials is None and d.weights is None)
+def needs_spread(family: Family, d: Data, kinds: Sequence[str]) -> bool:
+    """Whether these kinds need the mean's variance. A Bernoulli outcome's follows from its mean."""
+    bernoulli = family.has_trials and d.trials is None and d.weights is None
+    return not bernoulli and not {"variance", "pearson"}.isdisjoint(kinds)
+
+
+def moments(link: Link, spread: bool, eta: Array, sd: Array) -> tuple[Array, ...]:
+    return link.moments(eta, sd, spread)[: 2 + spread]
 
 
 def residuals(
-    family: Family, link: Link, kinds: tuple[str, ...], d: Data, eta: Array, sd: Any = None, v: Any = None
+    family: Family,
+    link: Link,
+    kinds: tuple[str, ...],
+    d: Data,
+    eta: Array,
+    sd: Any = None,
+    v: Any = None,
+    table: Any = None,
 ) -> Any:
-    """The kinds asked for, and where the mean is invalid (None if it cannot be). With `sd`, marginal over eta."""
+    """The kinds asked for, and where the mean is invalid (None if it cannot be).
+
+    With `sd` they are marginal over eta, and the link's moments come from its `table` if there is one.
+    """
     margin = link.margin(eta, family.means)
     if sd is None:
         m = link.mean(eta)
@@ -53,8 +70,8 @@ def residuals(
         if "zero" in kinds:
             out["zero"] = zero_probability(family, m, d)
     else:
-        spread = needs_spread(family, d) and not {"variance", "pearson"}.isdisjoint(kinds)
-        mu, comp, variance = link.moments(eta, sd, spread)
+        spread = needs_spread(family, d, kinds)
+        mu, comp, variance = link.moments(eta, sd, spread) if table is None else interpolate(table, eta)
         out = from_moments(family, d, mu, comp, variance if spread else None)
     invalid = None if margin is None else ~(margin > (0.0 if sd is None else _INVALID_MASS * sd))
     return {kind: out[kind] for kind in kinds}, invalid

@@ -6,28 +6,23 @@ are added elementwise, and one value per strip is scattered. One shape serves al
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 
-class Strips(NamedTuple):
-    first: Any  # position of each strip's first record
-    size: Any  # records in each strip; 0 in padding
+def in_strips(bounds: Array, width: int, tree: Any) -> tuple[Any, Array]:
+    """Each per-record array of `tree` as (width, strips), and which slots hold a record. Padding has equal bounds."""
+    place = bounds[:-1] + jnp.arange(width, dtype=jnp.int32)[:, None]
+    real = place < bounds[1:]
 
-    def arrange(self, width: int, tree: Any) -> tuple[Any, Array]:
-        """Each per-record array of `tree` as (width, strips), and which slots hold a record."""
-        rank = jnp.arange(width, dtype=jnp.int32)[:, None]
-        real = rank < self.size
+    def gather(x: Array) -> Array:
+        # Padding reads on into the next cluster, which is fastest. Only an index must stay in range.
+        return jnp.where(real, take(x, place), 0) if jnp.issubdtype(x.dtype, jnp.integer) else take(x, place)
 
-        def gather(x: Array) -> Array:
-            # Padding reads on into the next cluster, which is fastest. Only an index must stay in range.
-            values = take(x, self.first + rank)
-            return jnp.where(real, values, 0) if jnp.issubdtype(x.dtype, jnp.integer) else values
-
-        return jax.tree.map(lambda x: gather(x) if jnp.ndim(x) else x, tree), real
+    return jax.tree.map(lambda x: gather(x) if jnp.ndim(x) else x, tree), real
 
 
 def take(values: Array, index: Array) -> Array:
@@ -61,14 +56,14 @@ def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Arr
     A small input then costs little although the block's shape is fixed, and a loop in the kernel runs only as long as
     its own tile needs.
     """
-    size = max(len(x) for x in jax.tree.leaves(args) if x.ndim)
+    size = max(len(x) for x in jax.tree.leaves(args) if x.ndim == 1)
     if tile == size:
         return kernel(*static, *args)
 
     @jax.jit  # so that finding the shapes does not trace it a second time
     def one(start: Array) -> Any:
         part = jax.tree.map(
-            lambda x: lax.dynamic_slice(x, [start], [tile], allow_negative_indices=False) if x.ndim else x, args
+            lambda x: lax.dynamic_slice(x, [start], [tile], allow_negative_indices=False) if x.ndim == 1 else x, args
         )
         return kernel(*static, *part)
 
