@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fastresid.kernels.segments import apart
 from fastresid.kernels.special import divergence, log, mills, once, ordered, stirling
 
 Tail = tuple[Array, Array]  # whether it is the lower tail; and its probability, outcome excluded, over the density
@@ -74,25 +75,30 @@ def poisson_tail(y: Array, mu: Array, log_mu: Array) -> Tail:
 
     The differences that can cancel are taken in float64. The rest needs only float32, which is twice as fast.
     """
-    lower = mu > y + 0.5
     shapes = jnp.maximum(y - _SHIFT, 1.0), y + _SHIFT + 1  # of the gamma function that remains on each side
 
-    def either(function: Any, dtype: Any = jnp.float32) -> Array:  # computed per record, not per node
-        below, above = (once(function(a)).astype(dtype) for a in shapes)
-        return jnp.where(lower, below, above)
+    def either(function: Any, lower: Array, dtype: Any = jnp.float32) -> Array:  # computed per record, not per node
+        return jnp.where(lower, *(rounded(function(a), dtype) for a in shapes))
 
-    a, scale = either(lambda a: a, y.dtype), either(lambda a: 1 / jnp.sqrt(a))
-    r = jnp.sqrt(2 * jnp.minimum(divergence(a, mu, log_mu, either(log, y.dtype)), 1e30).astype(jnp.float32))
-    q, short, count = jnp.abs(mu - a).astype(jnp.float32) * scale, mu.astype(jnp.float32), y.astype(jnp.float32)
+    def rounded(x: Array, dtype: Any = jnp.float32) -> Array:  # a loop that mixes the two types is as slow as float64
+        return apart(x.astype(dtype), y.ravel()[0] == -1)
+
+    side = mu > y + 0.5
+    a = jnp.where(side, *shapes)
+    r = jnp.sqrt(2 * rounded(jnp.minimum(divergence(a, mu, log_mu, either(log, side, y.dtype)), 1e30)))
+    gap, short, count = rounded(mu - a), rounded(mu), rounded(y)
+    lower = gap > -1  # `side` again, from float32 alone
+    scale = either(lambda a: 1 / jnp.sqrt(a), lower)
+    q = jnp.abs(gap) * scale
     rate, term, total = jnp.where(lower, 1 / short, short), jnp.ones_like(short), jnp.zeros_like(short)
     for k in range(_SHIFT):
-        term *= rate * jnp.where(lower, count - k, once(1 / (y + k + 1)).astype(jnp.float32))
+        term *= rate * jnp.where(lower, count - k, once(1 / (count + (k + 1))))
         total += term
     over_r, over_q, signed = 1 / r, 1 / q, jnp.where(lower, scale, -scale)
     first = jnp.where(q > 0.02, over_q - over_r, -signed / 3)
     second = over_r**3 - over_q * (over_q * (over_q + signed) + scale * scale / 12)
     rest = (mills(r, 10) + first + jnp.where(q > 0.2, second, 0.0)) * scale
-    rest *= either(lambda a: jnp.exp(stirling(a))) * jnp.where(lower, count - _SHIFT, short)
+    rest *= either(lambda a: jnp.exp(stirling(a)), lower) * jnp.where(lower, count - _SHIFT, short)
     return lower, total + jnp.where(term > 0, term * rest, 0.0)
 
 
