@@ -27,6 +27,10 @@ THREE = {"cluster": "herd", "terms": ["1", "x", "n"], "sd": [1, 1, 1]}
         ({"y": [1, 7, 3]}, {"family": "binomial", "trials": "n"}, "'y' has 7 in row 1.*trials in 'n'"),
         ({}, {"family": "binomial"}, "'y' has 2 in row 1.*0 or 1"),
         ({"y": [0.5, 1, 0.2]}, {"family": "beta", "precision": 2}, "strictly between"),
+        ({"herd": ["a", "n/a", "b"]}, {}, "'herd' has 'n/a' in row 1.*Empty the cell"),
+        ({"herd": ["1", "2", "#DIV/0!"]}, {}, "'herd' has '#DIV/0!' in row 2"),
+        ({"herd": ["1", "None", "2"]}, {}, "'herd' has 'None' in row 1"),
+        ({"herd": ["12", "1\N{FULLWIDTH DIGIT TWO}", "3"]}, {}, "'herd' has .* in row 1.*mistyped label"),
         ({"x": [0, np.inf, 1]}, {}, "'x' has inf in row 1"),
         ({"x": [0, 1e308, 1]}, {"fixed": {"x": 10}}, "overflows in row 1"),
         ({}, {"weights": "x", "fixed": {"herd": 1}}, "'herd' has 'a' in row 0.*column\\[level\\]"),
@@ -109,3 +113,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, fault, suffix):
     with pytest.raises((fr.FastresidError, KeyboardInterrupt)):
         write.write_tables(out, tables())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    "labels", [["None", "Low", "High"], ["\N{FULLWIDTH DIGIT ONE}", "\N{FULLWIDTH DIGIT TWO}", "é"]]
+)
+def test_odd_labels_among_names_are_clusters(labels):
+    assert fr.summarize(DATA | {"herd": labels}, MODEL, "conditional")["n_clusters"].to_pylist() == [3]

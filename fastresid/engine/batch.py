@@ -13,6 +13,7 @@ from fastresid.engine.job import Job
 from fastresid.engine.keys import Keys
 from fastresid.engine.labels import describe
 from fastresid.engine.partition import Partition
+from fastresid.errors import FastresidError
 from fastresid.kernels.families import Data
 
 OK = "ok"
@@ -113,6 +114,12 @@ class Batch:
         for group, reason in reasons.items():
             if self.status[group] == OK:
                 self.status[group] = reason
+
+    def reject(self, records: np.ndarray, words: Callable[[int], str]) -> None:
+        """Refuse the input for the first record in the mask, or in a lenient job fail each group that has one."""
+        if not self.job.lenient:
+            raise FastresidError(words(int(records.argmax())))
+        self.fail(self.reasons(records, lambda record: "invalid records: " + words(record)))
 
     def cluster_roots(self, factor: Grouping, matrices: np.ndarray | None = None) -> np.ndarray:
         """The factor's roots, or other `matrices` of their shape, as (terms, terms, clusters)."""

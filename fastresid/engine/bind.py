@@ -9,7 +9,7 @@ from fastresid.engine.batch import OK, Batch, Grouping
 from fastresid.engine.cells import Cells
 from fastresid.engine.design import Design
 from fastresid.engine.job import Job
-from fastresid.engine.labels import clean_labels
+from fastresid.engine.labels import clean_labels, stray_labels
 from fastresid.engine.parameters import Parameters
 from fastresid.engine.partition import Partition
 from fastresid.engine.runtime import per_record
@@ -62,9 +62,24 @@ def _report(job: Job, cells: Cells, groups: Partition, status: np.ndarray, start
                 status[group] = "invalid records: " + words(row, job.source.locate(start + row))
 
 
+def _reject_stray_labels(batch: Batch, factor: Grouping, name: str) -> None:
+    def words(record: int) -> str:
+        return (
+            f"Column {name!r} has {factor.columns[name][record].as_py()!r} in {batch.locate(record)}, which looks like "
+            "a missing or mistyped label. Empty the cell to leave the record out, or correct or rename the label."
+        )
+
+    if (stray := stray_labels(factor.labels[name])).any():
+        batch.reject(factor.clusters.spread(stray), words)
+
+
 def bind(job: Job, table: pa.Table, start: int) -> Batch:
     with np.errstate(all="ignore"):  # values that are not finite are reported below
-        return _bind(job, Cells(table), start)
+        batch = _bind(job, Cells(table), start)
+    for factor in batch.factors:
+        for name in factor.columns.column_names:
+            _reject_stray_labels(batch, factor, name)
+    return batch
 
 
 def _bind(job: Job, cells: Cells, start: int) -> Batch:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.engine.partition import flat
 from fastresid.errors import FastresidError
 from fastresid.io.columns import decoded, is_number, is_text
+from fastresid.io.spelling import NO_LABEL, NO_NUMBER
 
 
 def clean_labels(name: str, column: pa.ChunkedArray) -> pa.Array:
@@ -22,6 +24,21 @@ def clean_labels(name: str, column: pa.ChunkedArray) -> pa.Array:
     if pa.types.is_floating(array.type) and pc.any(pc.is_nan(array)).as_py():
         array = pc.if_else(pc.is_nan(array), None, array)
     return array
+
+
+def stray_labels(labels: pa.ChunkedArray) -> np.ndarray:
+    """Which labels would pool unrelated records, as `n/a` does, or split a cluster, as full-width digits do."""
+    labels = decoded(labels)
+    if not is_text(labels.type):
+        return np.zeros(len(labels), bool)
+    stray, doubtful = (pc.is_in(labels, pa.array(words)) for words in (NO_LABEL, NO_NUMBER))
+    if not pc.all(pc.string_is_ascii(labels)).as_py():
+        doubtful = pc.or_(
+            doubtful, pc.match_substring_regex(labels, r"^[0-9]*[\x{FF10}-\x{FF19}][0-9\x{FF10}-\x{FF19}]*$")
+        )
+    if pc.any(doubtful).as_py() and pc.all(pc.ascii_is_decimal(labels.filter(pc.invert(doubtful)))).as_py():
+        stray = pc.or_(stray, doubtful)  # these could be names, but not among numbers
+    return stray.to_numpy()
 
 
 def label_text(labels: Any) -> pa.Array:

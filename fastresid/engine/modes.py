@@ -11,7 +11,6 @@ from fastresid.engine.labels import describe
 from fastresid.engine.layout import Block, Layout, units_of
 from fastresid.engine.partition import Partition
 from fastresid.engine.runtime import padded, per_record
-from fastresid.errors import FastresidError
 from fastresid.kernels import modes as kernel
 from fastresid.kernels.families import Data
 from fastresid.memory import pooled
@@ -108,13 +107,11 @@ def _supplied(batch: Batch, factor: Grouping) -> np.ndarray:
 
             def words(record: int, values: np.ndarray = values, term: str = factor.terms[k]) -> str:
                 return (
-                    f"the mode of {term} is {values[record]:g} in {batch.locate(record)}, but differs earlier in that "
-                    f"cluster of {factor.name!r}"
+                    f"Modes must be constant within a cluster: the mode of {term} is {values[record]:g} in "
+                    f"{batch.locate(record)}, but differs earlier in that cluster of {factor.name!r}."
                 )
 
-            if not batch.job.lenient:
-                raise FastresidError(f"Modes must be constant within a cluster: {words(int(same.argmin()))}.")
-            batch.fail(batch.reasons(~same, lambda record: "invalid records: " + words(record)))
+            batch.reject(~same, words)
     return b
 
 

@@ -10,6 +10,7 @@ from fastresid.io.columns import Role
 
 MISSING = ["", "NA", ".", "NaN", "nan", "#N/A", "<NA>"]
 NO_NUMBER = [*MISSING, "N/A", "n/a", "NULL", "null", "None"]  # the further words could be labels
+NO_LABEL = ["N/A", "n/a", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"]
 _OTHER = {".": ",", ",": "."}
 
 

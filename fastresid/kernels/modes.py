@@ -184,7 +184,11 @@ def _climb(post: _Posterior, u: Effects, rough: bool = False) -> tuple[Effects, 
         fresh = [segments.apart(part, post.never) if len(part) > 1 else part for part in fresh]
         decrement = post.dot(gradient, fresh)
         accept &= jnp.isfinite(decrement)
-        converged = accept & (post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else decrement < _TOLERANCE)
+        near = post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else decrement < _TOLERANCE
+        rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]  # in the predictor, if that is hoisted
+        if post.exp_eta is not None and not rough:  # a step's error is its length times its rise
+            near |= decrement * rise * rise < _TOLERANCE**2
+        converged = accept & near
         # So short a step can overshoot only through rounding: the mode is as near as float64 allows.
         at_rounding = ~done & ~accept & (slope > 0) & (slope < 1e-5) & (ahead > -1e-3) & (length <= 1)
         before = post.dot(direction, direction)
@@ -195,7 +199,6 @@ def _climb(post: _Posterior, u: Effects, rough: bool = False) -> tuple[Effects, 
         )
         if post.exp_eta is not None and post.family.discrete and post.link.name == "log":
             # Newton overshoots a count from below, by just what turns log(1 + x) into x.
-            rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]
             longer = jnp.where(rise > 1e-8, jnp.minimum(log1p(rise) / rise, reach), longer)
         kept = post.each(accept)
         u = [jnp.where(k, new, old) for k, new, old in zip(kept, trial, u, strict=True)]
