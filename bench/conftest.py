@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import jax
 import pytest
 
 RESULTS = []
@@ -42,7 +43,7 @@ def race(benchmark, note):
         benchmark.pedantic(lambda: [ours()].clear(), rounds=rounds)
         times = {"fastresid": benchmark.stats.stats.min}
         note(seconds=times["fastresid"])
-        for name, rival in rivals.items():
+        for name, rival in ((name, rival) for name, rival in rivals.items() if rival):
             times[name] = best_of(rival, rounds) if callable(rival) else rival
             note({f"{name} seconds": times[name], f"speed-up over {name}": times[name] / times["fastresid"]})
         benchmark.extra_info.update(times)
@@ -68,11 +69,11 @@ def best():
 
 @pytest.fixture
 def r_rival():
-    """The seconds that a job of rivals.R takes."""
+    """The seconds that a job of rivals.R takes; None without R."""
 
     def run(*arguments):
         if not shutil.which("Rscript"):
-            pytest.skip("needs R")
+            return None
         command = ["Rscript", Path(__file__).with_name("rivals.R"), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -98,7 +99,7 @@ def process():
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section("figures")
+    terminalreporter.section(f"figures, on {jax.devices()[0].device_kind}")
     for name, figures in RESULTS:
         cells = (
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items()

@@ -18,7 +18,7 @@ def test_against_dharma(size, race, note, best, r_rival, tmp_path):
     dharma = r_rival("dharma", tmp_path)
     race(lambda: fr.check(table, model, only=["dispersion", "uniformity"]), 25, DHARMa=dharma)
     whole = best(lambda: fr.check(table, model), 9)
-    note({"whole check seconds": whole, "whole check speed-up": dharma / whole})
+    note({"whole check seconds": whole} | ({"whole check speed-up": dharma / whole} if dharma else {}))
 
 
 @pytest.mark.parametrize("draws", [250, 2500])

@@ -63,7 +63,7 @@ def through_the_command_line(process, note, folder, n, *arguments):
 
 @pytest.mark.parametrize("n", SIZES)
 @pytest.mark.parametrize("name", CASES)
-def test_residuals(name, n, size, race, note, process, r_rival, tmp_path):
+def test_residuals(name, n, size, race, best, note, process, r_rival, tmp_path):
     case = CASES[name]
     table, model = case.records(size(n), seed=1).drop_columns("b"), case.model()
     arguments = save(tmp_path, table, model)
@@ -77,7 +77,7 @@ def test_residuals(name, n, size, race, note, process, r_rival, tmp_path):
         theirs = rivals[label]()
     elif n <= R_LIMIT:
         rivals[IN_R[name]] = r_rival(IN_R[name], tmp_path)
-        theirs = csv.read_csv(tmp_path / "rival.csv")
+        theirs = rivals[IN_R[name]] and csv.read_csv(tmp_path / "rival.csv")
     if theirs is not None:
         # A residual of a count near 1e9 has the rounding of its mean in it.
         difference = worst_difference(
@@ -86,7 +86,10 @@ def test_residuals(name, n, size, race, note, process, r_rival, tmp_path):
         assert difference < (1e-4 if name in IN_R else 1e-6)
         note(difference=difference)
     del result, theirs
-    race(lambda: fr.residuals(table, model, TARGETS, by=case.by), 3 if n > R_LIMIT else 9, **rivals)
+    race(lambda: fr.residuals(table, model, TARGETS, by=case.by), 5 if n > R_LIMIT else 15, **rivals)
+    if n == SIZES[-1]:
+        table = case.records(size(n // 10), seed=1)
+        note({"seconds at a tenth": best(lambda: fr.residuals(table, model, TARGETS, by=case.by), 5)})
     options = ["--target", ",".join(TARGETS), *["--by", case.by] * bool(case.by), "-o", tmp_path / "out.parquet"]
     through_the_command_line(process, note, tmp_path, n, "residuals", *arguments, *options)
 

@@ -81,8 +81,8 @@ def test_study(family, replicates, size, note, process, r_rival, folder):
     note({"seconds": seconds, "megabytes": peak, "ms per replicate": 1000 * seconds / count, "rerun seconds": again})
     case = Case(family, "logit" if family == "binomial" else "log", centre=0.0, spread=0.5, sizes=(20, 20))
     save(folder, case.records(1000), case.model())
-    dharma = r_rival("dharma", folder, "all")
-    note({"DHARMa ms per replicate": 1000 * dharma, "speed-up": dharma * count / seconds})
+    if dharma := r_rival("dharma", folder, "all"):
+        note({"DHARMa ms per replicate": 1000 * dharma, "speed-up": dharma * count / seconds})
 
 
 def test_start_up(note, best, process, tmp_path):

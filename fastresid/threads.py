@@ -1,6 +1,7 @@
 """Work in a few threads. NumPy, Arrow and XLA all release the interpreter while they compute."""
 
 import collections
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,21 +21,31 @@ def in_threads(
 ) -> Iterator[R]:
     """`work` on each item, in order, with few in flight; by default on as many threads as Arrow takes.
 
-    Work that is already in such a thread starts no more. An item that is `alone` stays out, so its own work can.
+    Work that is already in such a thread starts no more. An item that is `alone` stays out, so its own work can start
+    as many.
     """
-    count = count or min(pa.cpu_count(), _MOST)
-    if count == 1 or getattr(_worker, "busy", False):
-        yield from map(work, items)
+    outer = getattr(_worker, "limit", sys.maxsize)
+    limit = min(count or min(pa.cpu_count(), _MOST), outer)
+
+    def here(item: T) -> R:
+        _worker.limit = limit
+        try:
+            return work(item)
+        finally:
+            _worker.limit = outer
+
+    if limit == 1:
+        yield from map(here, items)
         return
-    pool = ThreadPoolExecutor(count, "fastresid", lambda: setattr(_worker, "busy", True))
+    pool = ThreadPoolExecutor(limit, "fastresid", lambda: setattr(_worker, "limit", 1))
     pending: collections.deque[Future[R]] = collections.deque()
     try:
         for item in items:
             solo = alone is not None and alone(item)
-            while len(pending) > (0 if solo else count):
+            while len(pending) > (0 if solo else limit):
                 yield pending.popleft().result()
             if solo:
-                yield work(item)
+                yield here(item)
             else:
                 pending.append(pool.submit(work, item))
         while pending:

@@ -1,12 +1,14 @@
 """Manners on a shared machine: threads, memory and the kernel cache."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import fastresid as fr
+from fastresid import threads
 from fastresid.engine import cache, resources, runtime
 
 
@@ -19,6 +21,14 @@ def test_threads_follow_the_option_then_slurm_then_affinity(monkeypatch, cli):
     assert (resources.thread_count(), resources.thread_count(5)) == (2, 5)
     assert "threads    2\n" in cli("info", "--device", "cpu").out
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_nested_work_keeps_to_the_threads_allowed():
+    def nested(_):
+        return set(threads.in_chunks(lambda _: threading.get_ident(), 20 * threads.CHUNK))
+
+    assert list(threads.in_threads(nested, [0], 1)) == [{threading.get_ident()}]
+    assert all(len(used) == 1 for used in threads.in_threads(nested, range(4), 2))
 
 
 def test_memory_follows_slurm(monkeypatch):

@@ -114,7 +114,7 @@ class Layout:
         """A block's part of a per-record array. What follows its records is masked."""
         size, count = (block.strip_capacity + 1) * self.width, block.records.stop - block.records.start
         return padded(
-            values[block.records.start :] if self.order is None else values[self.order[block.records]],
+            values[block.records.start :] if self.order is None else values.take(self.order[block.records]),
             size,
             read=count + self.width,
         )

@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.io.columns import decoded
+from fastresid.memory import pooled
+from fastresid.threads import in_chunks
 
 
 def flat(column: pa.ChunkedArray | pa.Array) -> pa.Array:
@@ -50,10 +52,22 @@ def _encode(labels: pa.Array) -> tuple[np.ndarray, int]:
     return encoded.indices.fill_null(0).to_numpy().astype(np.int64), max(len(encoded.dictionary), 1)
 
 
+def gathered(values: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """values[index] for valid indices, in threads and without the copy that NumPy makes of a 32-bit index."""
+    out = pooled(len(index), values.dtype)
+    list(in_chunks(lambda rows: values.take(index[rows], out=out[rows], mode="wrap"), len(index)))
+    return out
+
+
 def stable_order(codes: np.ndarray) -> np.ndarray:
     """As a stable argsort, but several times faster: positions ride in the low bits of a plain sort."""
-    keys = codes.astype(np.int64) << 32
-    keys |= np.arange(len(codes))
+    keys = pooled(len(codes), np.int64)
+
+    def pack(rows: slice) -> None:
+        np.left_shift(codes[rows], 32, out=keys[rows], dtype=np.int64)
+        keys[rows] |= np.arange(rows.start, rows.stop)
+
+    list(in_chunks(pack, len(codes)))
     keys.sort()
     keys &= 0xFFFFFFFF
     return keys
@@ -103,7 +117,7 @@ class Partition:
             return Partition(bounds)
         number = np.empty(bound, np.int32)
         number[codes[first]] = np.arange(len(first))
-        return Partition(bounds, number[codes], heads[first])
+        return Partition(bounds, gathered(number, codes), heads[first])
 
     @functools.cached_property
     def _run_sizes(self) -> np.ndarray:
@@ -134,7 +148,11 @@ class Partition:
         """A value per part, repeated for its records. Here and below, records and parts are on the last axis."""
         if self.grouped:
             return values if self.count == self.n else np.repeat(values, self.sizes, axis=-1)
-        return values.take(self.codes, axis=-1)
+        return (
+            gathered(values, self.codes)
+            if values.ndim == 1 and values.dtype != object
+            else values.take(self.codes, axis=-1)
+        )
 
     def reduce(self, operation: np.ufunc, values: np.ndarray, dtype: Any = None) -> np.ndarray:
         if not self.n:

@@ -64,7 +64,9 @@ def _direct(batch: Batch, target: str, kinds: Sequence[str], eta: np.ndarray, sd
         return Outcome({}, {})
     data = batch.distribution if "quantile" in kinds else batch.data
     static = (job.family, job.link, tuple(kinds))
-    args, light = (data, eta, sd, _uniforms(batch, kinds), _table(batch, kinds, sd)), "quantile" not in kinds
+    table = _table(batch, kinds, sd)
+    light = "quantile" not in kinds and (sd is None or table is not None or not job.link.integrated)
+    args = data, eta, sd, _uniforms(batch, kinds), table
     values, invalid = job.runtime.over_records(residuals, static, batch.n, *args, light=light)
 
     def words(record: int) -> str:

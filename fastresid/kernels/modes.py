@@ -20,7 +20,7 @@ from fastresid.kernels.special import exp, log1p
 
 MAX_STEPS = 300
 _TOLERANCE = 1e-10  # squared length of a last Newton step in posterior sds; taking it leaves an error near 1e-10
-_ROUGH_STEPS, _ROUGH_TOLERANCE = 12, 1e-6  # in float32; the squared length is in prior sds
+_ROUGH_STEPS, _ROUGH_TOLERANCE = 12, 1e-5  # in float32; the squared length is in prior sds
 Effects = list[Array]  # for each factor, (terms, clusters)
 
 

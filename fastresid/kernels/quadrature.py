@@ -18,7 +18,7 @@ from jax import Array, lax
 from fastresid.kernels.special import LOG_ROOT_2PI, exp, exp_less, expm1, log1p, normal_tails, once, ordered
 
 Moments = tuple[Array, Array, Any]
-_LOGIT_PAIRS, _CLOGLOG_PAIRS = 12, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1
+_LOGIT_PAIRS, _CLOGLOG_PAIRS = 16, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1.3
 _WIDE = 100.0  # past this sd it is cheaper to integrate over the link's own distribution
 _UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
 
@@ -69,11 +69,12 @@ def logit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     folded, step = jnp.where(low, eta, -eta), lax.stop_gradient(_step(narrow, math.pi))
     e, rise = exp(folded), exp(narrow * step)
     square, fall = e * e, 1 / rise
+    certain = -math.log(jnp.finfo(eta.dtype).eps)  # log odds past which a probability is 1
     together = 4 if eta.dtype == jnp.float64 else 1  # as many as cannot overflow
 
     def chunk(done: Any) -> list[Array]:
         first = isinstance(done, float)
-        up = e if first else exp(jnp.minimum(folded + done * narrow * step, 36.0))
+        up = e if first else exp(jnp.minimum(folded + done * narrow * step, certain))
         down = e if first else e * exp(-done * narrow * step)
         before, g = up + down, up * rise + down * fall
         tails, products = ([(e, 1 + e)], [(e, (1 + e) ** 2)]) if first else ([], [])

@@ -78,7 +78,7 @@ def poisson_tail(y: Array, mu: Array, log_mu: Array) -> Tail:
     shapes = jnp.maximum(y - _SHIFT, 1.0), y + _SHIFT + 1  # of the gamma function that remains on each side
 
     def either(function: Any, lower: Array, dtype: Any = jnp.float32) -> Array:  # computed per record, not per node
-        return jnp.where(lower, *(rounded(function(a), dtype) for a in shapes))
+        return jnp.where(lower, rounded(function(shapes[0]), dtype), rounded(function(shapes[1]), dtype))
 
     def rounded(x: Array, dtype: Any = jnp.float32) -> Array:  # a loop that mixes the two types is as slow as float64
         return apart(x.astype(dtype), y.ravel()[0] == -1)
