@@ -5,7 +5,7 @@ import oracle
 import pytest
 from numpy.testing import assert_allclose
 
-from fastresid.kernels import special
+from fastresid.kernels import elementary, special
 from fastresid.kernels.families import FAMILIES, Data
 from fastresid.kernels.links import LINKS
 
@@ -28,19 +28,19 @@ def stirling(x):
 
 def test_logarithms():
     x = np.concatenate([X, 1 + X[X < 1], [1e-300, 1e300]])
-    assert_allclose(jax.jit(special.log)(x), exact(mp.log, x), rtol=1e-15)
+    assert_allclose(jax.jit(elementary.log)(x), exact(mp.log, x), rtol=1e-15)
     x = np.concatenate([X, -X[X < 1]])
-    assert_allclose(jax.jit(special.log1p)(x), exact(mp.log1p, x), rtol=1e-15)
-    assert_allclose(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan])), [-np.inf, np.inf, np.nan, np.nan])
+    assert_allclose(jax.jit(elementary.log1p)(x), exact(mp.log1p, x), rtol=1e-15)
+    assert_allclose(jax.jit(elementary.log)(np.array([0, np.inf, -1, np.nan])), [-np.inf, np.inf, np.nan, np.nan])
 
 
 def test_exponentials():
     x = np.concatenate([X[X < 700], -X[X < 700], np.linspace(-707, 709.7, 60)])
-    assert_allclose(jax.jit(special.exp)(x), exact(mp.exp, x), rtol=5e-16)
-    assert_allclose(jax.jit(special.expm1)(x), exact(mp.expm1, x), rtol=5e-16)
+    assert_allclose(jax.jit(elementary.exp)(x), exact(mp.exp, x), rtol=5e-16)
+    assert_allclose(jax.jit(elementary.expm1)(x), exact(mp.expm1, x), rtol=5e-16)
     x = np.array([-np.inf, -800, 709.8, np.inf, np.nan])
-    assert_allclose(jax.jit(special.exp)(x), [0, 0, np.inf, np.inf, np.nan])
-    assert_allclose(jax.jit(special.expm1)(x), [-1, -1, np.inf, np.inf, np.nan])
+    assert_allclose(jax.jit(elementary.exp)(x), [0, 0, np.inf, np.inf, np.nan])
+    assert_allclose(jax.jit(elementary.expm1)(x), [-1, -1, np.inf, np.inf, np.nan])
 
 
 def test_stirling_error_and_digamma():

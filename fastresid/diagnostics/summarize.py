@@ -10,7 +10,7 @@ import pyarrow as pa
 from fastresid.diagnostics.requests import check_targets, lacks, refuse_clashes
 from fastresid.diagnostics.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
 from fastresid.engine import stream
-from fastresid.engine.batch import OK, Batch
+from fastresid.engine.batch import OK, Batch, Grouping
 from fastresid.engine.job import Job
 from fastresid.engine.labels import clean_labels
 from fastresid.engine.modes import Modes, conditional_modes
@@ -130,41 +130,53 @@ class Summary:
         modes = conditional_modes(batch, want_sd=True) if batch.n else None
         results = {t: self._sums(batch, t, modes, [factor.clusters for factor in batch.factors]) for t in self.targets}
         labels = pa.table({name: clean_labels(name, batch.table[name]) for name in job.by + job.model.cluster_columns})
-        terms = list(dict.fromkeys(term for factor in batch.factors for term in factor.terms))
+        terms = names(term for factor in batch.factors for term in factor.terms)
         refuse_clashes(labels.column_names, [*_COLUMNS, "grouping", *(f"mode_{term}" for term in terms)])
         tables = []
         for k, factor in enumerate(batch.factors):
-            # Clusters whose records all lack a value still get a row.
-            every = Partition.of([labels[c] for c in factor.columns.column_names], len(labels), batch.all_groups)
-            place, group = batch.in_use(every.codes)[factor.clusters.first], batch.all_groups.at(every.first)
-
-            def placed(values: Any, fill: float = np.nan, place: np.ndarray = place, count: int = every.count) -> Any:
-                out = np.full(count, fill)
-                out[place] = values
-                return out
-
-            n = placed(factor.clusters.sizes, 0)
-            own = np.where(batch.status[group] != OK, batch.status[group], np.where(n > 0, OK, NO_RECORDS))
-            effects = {}
-            found: dict[str, Any] = {"mode": modes and modes.b[k]} | (
-                {"mode_sd": modes and modes.sd} if len(batch.factors) == 1 else {}
-            )
-            for prefix, values in found.items():
-                for term in terms:
-                    column = values[factor.terms.index(term)] if modes and term in factor.terms else np.nan
-                    effects[f"{prefix}_{term}"] = np.where(own == OK, placed(column), np.nan)
-            blocks = []
+            rows, blocks = _ClusterRows(batch, factor, labels), []
+            effects = rows.effects("mode", terms, modes and modes.b[k])
+            if len(batch.factors) == 1:
+                effects |= rows.effects("mode_sd", terms, modes and modes.sd)
             for target, (sums, statuses) in results.items():
-                status = np.where(own == OK, statuses[group], own)
-                statistics = _statistics({key: placed(v) for key, v in sums[k].items()}, n, n, "records", status)
-                counts = {"n_records": n, "n_missing": np.where(batch.status[group] == OK, every.sizes - n, np.nan)}
-                blocks.append({"grouping": factor.name, "target": target} | counts | effects | statistics)
-            heads = labels.take(every.first)
-            for name in set(heads.column_names) - {*job.by, *factor.columns.column_names}:
-                heads = heads.set_column(heads.column_names.index(name), name, pa.nulls(len(heads), heads[name].type))
-            named = np.logical_and.reduce([heads[c].is_valid().to_numpy() for c in factor.columns.column_names])
-            tables.append(long_table(heads, blocks).filter(named.repeat(len(blocks))))  # no label is no cluster
+                status = np.where(rows.status == OK, statuses[rows.group], rows.status)
+                own = {key: rows.placed(values) for key, values in sums[k].items()}
+                head = {"grouping": factor.name, "target": target, "n_records": rows.n, "n_missing": rows.missing}
+                blocks.append(head | effects | _statistics(own, rows.n, rows.n, "records", status))
+            tables.append(long_table(rows.labels, blocks).filter(rows.named.repeat(len(blocks))))
         return pa.concat_tables(tables)
+
+
+class _ClusterRows:
+    """A row for each of a factor's clusters, also for those whose records all lack a value."""
+
+    def __init__(self, batch: Batch, factor: Grouping, labels: pa.Table) -> None:
+        columns, self._terms = factor.columns.column_names, factor.terms
+        every = Partition.of([labels[name] for name in columns], len(labels), batch.all_groups)
+        self._count, self._place = every.count, batch.in_use(every.codes)[factor.clusters.first]
+        self.group, self.n = batch.all_groups.at(every.first), self.placed(factor.clusters.sizes, 0)
+        status = batch.status[self.group]
+        self.status = np.where(status != OK, status, np.where(self.n > 0, OK, NO_RECORDS))
+        self.missing = np.where(status == OK, every.sizes - self.n, np.nan)
+        heads, shown = labels.take(every.first), batch.job.by + columns
+        self.labels = pa.table(
+            {
+                name: heads[name] if name in shown else pa.nulls(len(heads), heads[name].type)
+                for name in heads.column_names
+            }
+        )
+        self.named = np.logical_and.reduce([heads[name].is_valid().to_numpy() for name in columns])  # else no cluster
+
+    def placed(self, values: Any, fill: float = np.nan) -> np.ndarray:
+        """From a value for each cluster in use."""
+        out = np.full(self._count, fill)
+        out[self._place] = values
+        return out
+
+    def effects(self, prefix: str, terms: list[str], values: np.ndarray | None) -> dict[str, np.ndarray]:
+        """A column for each of the model's terms, from `values` for the factor's own."""
+        own = {} if values is None else dict(zip(self._terms, values, strict=True))
+        return {f"{prefix}_{t}": np.where(self.status == OK, self.placed(own.get(t, np.nan)), np.nan) for t in terms}
 
 
 def _statistics(sums: dict[str, np.ndarray], n: np.ndarray, df: np.ndarray, rule: str, status: np.ndarray) -> Any:

@@ -18,7 +18,7 @@ from fastresid.engine.job import Job
 from fastresid.engine.lanes import Ranges
 from fastresid.engine.layout import ranks
 from fastresid.kernels.families import is_linear_gaussian
-from fastresid.kernels.modes import HOIST_LIMIT
+from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import COARSE, NARROW, Frame, Record, Rule
 
 NODES = {1: (48, 192, 1536), 2: (40, 96, 256), 3: (24, 44, 80)}  # on each axis, by terms and rung

@@ -49,18 +49,23 @@ class _Arranged:
     order: np.ndarray | None  # None if they already are
     bounds: np.ndarray  # of each unit's clusters
     unit: np.ndarray | None  # of each cluster; None if each is its own unit
-    codes: np.ndarray | None  # of each record, in the sorted numbering; None for the first factor if it is in order
+    codes: np.ndarray | None  # of each record, in the sorted numbering; None if `order` is
 
 
 class Layout:
     """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`."""
 
     def __init__(self, factors: Sequence[Partition], units: Partition, block: int) -> None:
-        self.factors = [self._arrange(factor, units, k > 0) for k, factor in enumerate(factors)]
+        self.factors = [self._arrange(factor, units) for factor in factors]
         lead = self.factors[0]
         self.order = factors[0].order if lead.codes is None else stable_order(lead.codes)
         self.sizes = factors[0].sizes if lead.order is None else factors[0].sizes[lead.order]
         self._starts = bounds_of(self.sizes)
+        heads = factors[0].first if lead.order is None else factors[0].first[lead.order]
+        self._codes = [
+            f.codes if a.codes is None else a.codes for f, a in zip(factors[1:], self.factors[1:], strict=True)
+        ]
+        self._outer = [codes[heads] if factors[0].constant(codes).all() else None for codes in self._codes]
         mean = factors[0].n / factors[0].count
         self.width = 1 if mean < 2.5 else 8
         counts = -(-self.sizes // self.width)
@@ -75,13 +80,13 @@ class Layout:
         self._room += [block if factor.count * 8 > factor.n else block // 8 for factor in factors[1:]]
 
     @staticmethod
-    def _arrange(factor: Partition, units: Partition, coded: bool) -> _Arranged:
+    def _arrange(factor: Partition, units: Partition) -> _Arranged:
         if factor is units:
             return _Arranged(None, np.arange(factor.count + 1), None, None)
         unit = units.at(factor.first)
         bounds = bounds_of(np.bincount(unit, minlength=units.count))
         if np.all(unit[1:] >= unit[:-1]):
-            return _Arranged(None, bounds, unit, factor.codes if coded else None)
+            return _Arranged(None, bounds, unit, None)
         order = stable_order(unit)
         number = np.empty(factor.count, np.int32)
         number[order] = np.arange(factor.count)
@@ -119,12 +124,18 @@ class Layout:
             read=count + self.width,
         )
 
-    def strips(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """The bounds of a block's strips, and the cluster of each."""
+    def strips(self, block: Block) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The bounds of a block's strips, and each factor's clusters: by strip where that will do, else by record."""
         span, room = block.clusters[0], block.strip_capacity
         low, high = self._strips[span.start], self._strips[span.stop]
         bounds = self._strip_bounds[low : high + 1] - np.int32(block.records.start)
-        return padded(bounds, room + 1, bounds[-1]), padded(self._owners[low:high] - np.int32(span.start), room, 0)
+        owners = self._owners[low:high]
+        clusters = [padded(owners - np.int32(span.start), room, 0)]
+        for codes, outer, own in zip(self._codes, self._outer, block.clusters[1:], strict=True):
+            clusters.append(
+                (self.records(block, codes) if outer is None else padded(outer[owners], room)) - np.int32(own.start)
+            )
+        return padded(bounds, room + 1, bounds[-1]), clusters
 
 
 def units_of(factors: Sequence[Partition], groups: Partition) -> Partition:

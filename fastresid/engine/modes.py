@@ -13,6 +13,7 @@ from fastresid.engine.partition import Partition
 from fastresid.engine.runtime import padded, per_record
 from fastresid.kernels import modes as kernel
 from fastresid.kernels.families import Data
+from fastresid.kernels.posterior import HOIST_LIMIT, Factor
 from fastresid.memory import pooled
 
 _FAR = 0.25  # conditional sds: supplied modes further than this from stationary are reported
@@ -53,28 +54,25 @@ def solve(
         layout = Layout(partitions, units, job.runtime.block)
         blocks = layout.blocks()
     rough = size == job.runtime.block and job.runtime.device.platform == "cpu"  # elsewhere it would not repay compiling
-    hoist = job.link.uses_exp and bool(np.abs(extremes or (eta.min(), eta.max())).max() < kernel.HOIST_LIMIT)
+    hoist = job.link.uses_exp and bool(np.abs(extremes or (eta.min(), eta.max())).max() < HOIST_LIMIT)
 
-    def factor(block: Block, k: int, lead: np.ndarray) -> kernel.Factor:
+    def factor(block: Block, k: int, cluster: np.ndarray) -> Factor:
         effect, arranged, span, room = effects[k], layout.factors[k], block.clusters[k], block.capacities[k]
         own: Any = span if arranged.order is None else arranged.order[span]
         z = per_record(lambda x: layout.records(block, x), tuple(effect.z))
-        cluster, unit = lead, None
+        unit = None
         if len(effects) > 1:
             units = np.arange(span.start, span.stop) if arranged.unit is None else arranged.unit[span]
             unit = padded((units - block.units.start).astype(np.int32), room, block.capacities[0] - 1)
-        if k:
-            cluster = layout.records(block, effect.clusters.codes if arranged.codes is None else arranged.codes)
-            cluster = cluster - np.int32(span.start)
         start = None if effect.start is None else padded(effect.start[:, own], room, 0.0)
-        return kernel.Factor(cluster, z, padded(effect.root[..., own], room, 0.0), unit, start)  # type: ignore[arg-type]
+        return Factor(cluster, z, padded(effect.root[..., own], room, 0.0), unit, start)  # type: ignore[arg-type]
 
     def run(block: Block) -> list[dict[str, np.ndarray]]:
-        strips, lead = layout.strips(block)
+        strips, clusters = layout.strips(block)
         records = per_record(lambda x: layout.records(block, x), (data, eta))
         static = (job.family, job.link, layout.width, hoist, rough, climb, curvature)
         out = job.runtime.call(
-            kernel.solve, static, strips, *records, [factor(block, k, lead) for k in range(len(effects))]
+            kernel.solve, static, strips, *records, [factor(block, *pair) for pair in enumerate(clusters)]
         )
         sizes = [span.stop - span.start for span in block.clusters]
         return [{key: x[..., :size].copy() for key, x in part.items()} for part, size in zip(out, sizes, strict=True)]

@@ -1,11 +1,9 @@
 """Delimited text files: cut into pieces between rows, and parsed by Arrow, one piece to a thread."""
 
-import collections
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +15,7 @@ from fastresid.errors import FastresidError
 from fastresid.io.columns import Role, UnreadableFile
 from fastresid.io.dialect import BLANKS, LINES, UnclearHeader, sniff, squeezed
 from fastresid.io.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
+from fastresid.threads import in_threads
 
 PIECE = 1 << 21  # bytes
 MAX_ROW = 1 << 24
@@ -39,18 +38,6 @@ def _whole_rows(data: bytes, delimiter: str) -> int:
     quoted = rb'"(?:\\"|[^"]|"")*+"' if delimiter == BLANKS else rb'"(?:[^"]++|"")*+"'
     rows = re.match(rb'(?:(?:[^"\r\n]++|(?<=%s)"|%s)*+[\r\n])*+' % (inside, quoted), data)
     return rows.end() if rows else 0
-
-
-def _in_threads(work: Callable[[bytes], pa.Table], pieces: Iterator[bytes]) -> Iterator[pa.Table]:
-    threads = min(pa.cpu_count(), _MAX_THREADS)
-    waiting: collections.deque[Future[pa.Table]] = collections.deque()
-    with ThreadPoolExecutor(threads, "fastresid-parse") as pool:
-        for piece in pieces:
-            waiting.append(pool.submit(work, piece))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
 
 
 class TextFile:
@@ -199,7 +186,7 @@ class TextFile:
         work, rows = functools.partial(self._table, wanted=wanted, as_text=as_text), 0
         with self._open() as stream:
             try:
-                for table in _in_threads(work, self._pieces(stream)):
+                for table in in_threads(work, self._pieces(stream), min(pa.cpu_count(), _MAX_THREADS)):
                     rows += len(table)
                     yield table
             except _Damage as damage:

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from fastresid.kernels import matrices
+from fastresid.kernels.elementary import exp, log, once
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
-from fastresid.kernels.special import exp, log, once
 
 COARSE, NARROW = 1, 2
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from fastresid.kernels.elementary import once
 from fastresid.kernels.quadrature import Moments
 from fastresid.kernels.segments import take
-from fastresid.kernels.special import once, ordered
+from fastresid.kernels.special import ordered
 
 REACH, PER_UNIT, DEGREE = 24, 32, 4  # pieces run from -REACH to REACH
 PIECES = 2 * REACH * PER_UNIT

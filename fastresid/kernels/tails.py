@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fastresid.kernels.elementary import log, once
 from fastresid.kernels.segments import apart
-from fastresid.kernels.special import divergence, log, mills, once, ordered, stirling
+from fastresid.kernels.special import divergence, mills, ordered, stirling
 
 Tail = tuple[Array, Array]  # whether it is the lower tail; and its probability, outcome excluded, over the density
 HUGE = 1e40  # as a beta shape, it turns the beta function into the gamma function

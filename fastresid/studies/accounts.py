@@ -87,11 +87,9 @@ def refuse_unclear_fits(estimates: Estimates) -> None:
             )
 
 
-def _rows(
-    table: pa.Table, found: np.ndarray, count: int, labels: pa.Table, status: np.ndarray, files: pa.Array
-) -> pa.Table:
+def _rows(table: pa.Table, count: int, entries: "_Entries") -> pa.Table:
     """Each replicate's rows of `table`, which holds `count` replicates. One that failed keeps only its status."""
-    width = len(table) // count
+    (labels, status, files, found, _), width = entries, len(table) // count
     replicate = np.arange(len(found)).repeat(width)
     index = (np.maximum(found, 0)[:, None] * width + np.arange(width)).ravel()
     analysed, absent = (status == OK)[replicate], (found < 0)[replicate]
@@ -100,52 +98,81 @@ def _rows(
         hidden = (absent if name.startswith("n_") else None) if name in _KEPT else ~analysed
         columns[name] = table[name].take(pa.array(index, mask=hidden))
     columns["status"] = pc.coalesce(columns["status"], pa.array(status, pa.string()).take(replicate))
-    return pa.table(columns | {"file": files.take(replicate)})
+    return pa.table(columns | {"file": pa.array(files, pa.string()).take(replicate)})
+
+
+class _Entries(NamedTuple):
+    """Replicates or files to account for."""
+
+    labels: pa.Table
+    status: np.ndarray
+    files: np.ndarray
+    found: np.ndarray  # among the parts' replicates; -1 if in none
+    is_replicate: np.ndarray
+
+    @staticmethod
+    def absent(labels: pa.Table, status: str, file: str | None, is_replicate: bool) -> "_Entries":
+        n = len(labels)
+        return _Entries(
+            labels, np.full(n, status, object), np.full(n, file, object), np.full(n, -1), np.full(n, is_replicate)
+        )
+
+    def take(self, rows: np.ndarray) -> "_Entries":
+        return _Entries(*(field.take(rows) for field in self))
+
+
+def _once_each(entries: _Entries) -> _Entries:
+    """A replicate that is in several files fails."""
+    same = Partition.of(entries.labels.columns, len(entries.labels))
+    copies: dict[int, list[str]] = {}
+    for k in np.flatnonzero(same.spread(same.sizes > 1)).tolist():
+        copies.setdefault(int(same.codes[k]), []).append(entries.files[k])
+    entries = entries.take(same.first)
+    for code, places in copies.items():
+        entries.status[code] = f"duplicate: in {listing(places)}"
+    return entries
+
+
+def _without_records(estimates: Estimates, seen: pa.Table, unreadable: bool) -> _Entries:
+    labels = estimates.unmatched(seen)
+    lost = _Entries.absent(labels, "missing records: none in any file" + " that could be read" * unreadable, None, True)
+    if len(labels) and "converged" in estimates.numbers:
+        lost.status[estimates.values("converged", estimates.rows(labels)) == 0] = "missing records: the fit failed"
+    return lost
+
+
+def _in_order(lots: list[_Entries]) -> _Entries:
+    labels, *others = zip(*lots, strict=True)
+    entries = _Entries(_stack(list(labels)), *map(np.concatenate, others))
+    names = entries.labels.column_names
+    keys = [name for name in names if entries.labels[name].null_count < len(entries.labels)] or names[:1]
+    return entries.take(pc.sort_indices(entries.labels, [(name, "ascending") for name in keys]).to_numpy())
 
 
 def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | None, complete: bool) -> Accounts:
     """If `complete`, these are all of the study's files, so estimates that match none of them lack their records."""
     filled = {file: part for file, part in parts.items() if part.summary is not None}
-    unreadable = {file: f"unreadable file: {part.error}" for file, part in parts.items() if part.error}
     summary, checks = (_stack([part[k] for part in filled.values()]) for k in (0, 1))
     width = len(summary["target"].unique())
     sizes = [len(part.summary or ()) // width for part in filled.values()]
     count, labels = sum(sizes), summary.select(by).take(np.arange(0, len(summary), width))
     files, status = np.repeat(np.array(list(map(str, filled)), object), sizes), _first_faults([summary, checks], count)
-
-    named = {file: _file_labels(file, by) for file in unreadable if file not in filled}
-    planned = labels.slice(0, 0)
     if estimates is not None:
-        rows = np.concatenate(
-            [estimates.rows(part.summary.select(by))[::width] for part in filled.values() if part.summary]
-        )
-        _judge_fits(status, estimates, rows, summary)
-        planned = estimates.unmatched(_stack([labels, *named.values()])) if complete else planned
-    same = Partition.of(labels.columns, count)
-    copies: dict[int, list[str]] = {}
-    for k in np.flatnonzero(same.spread(same.sizes > 1)).tolist():
-        copies.setdefault(int(same.codes[k]), []).append(files[k])
-    for file in unreadable.keys() & filled.keys():
-        status[files == str(file)] = unreadable.pop(file)
-    for code, places in copies.items():
-        status[same.first[code]] = f"duplicate: in {listing(places)}"
+        rows = [estimates.rows(part.summary.select(by))[::width] for part in filled.values() if part.summary]
+        _judge_fits(status, estimates, np.concatenate(rows), summary)
 
-    lost = "missing records: none in any file" + " that could be read" * any(part.error for part in parts.values())
-    lost_statuses = np.full(len(planned), lost, object)
-    if estimates is not None and len(planned) and "converged" in estimates.numbers:
-        lost_statuses[estimates.values("converged", estimates.rows(planned)) == 0] = "missing records: the fit failed"
-    labels = _stack([labels.take(same.first), planned, *named.values()])
-    status = np.array([*status[same.first], *lost_statuses, *unreadable.values()], object)
-    files = np.array([*files[same.first], *[None] * len(planned), *map(str, unreadable)], object)
-    found = np.concatenate([same.first, np.full(len(planned) + len(unreadable), -1)])
-    order = pc.sort_indices(
-        labels, [(name, "ascending") for name in by if labels[name].null_count < len(labels)] or [(by[0], "ascending")]
-    ).to_numpy()
-    labels, status, found, names = labels.take(order), status[order], found[order], pa.array(files[order], pa.string())
-    tables = (_rows(table, found, count, labels, status, names) for table in (summary, checks))
+    unread = []
+    errors = {file: f"unreadable file: {part.error}" for file, part in parts.items() if part.error}
+    for file, reason in errors.items():
+        if file in filled:
+            status[files == str(file)] = reason
+        else:
+            named = _file_labels(file, by)
+            unread.append(_Entries.absent(named, reason, str(file), len(named.drop_null()) > 0))
+    lots = [_once_each(_Entries(labels, status, files, np.arange(count), np.ones(count, bool)))]
+    if estimates is not None and complete:
+        lots.append(_without_records(estimates, _stack([labels, *(lot.labels for lot in unread)]), bool(errors)))
+    entries = _in_order(lots + unread)
     return Accounts(
-        labels,
-        status,
-        np.array([True] * (same.count + len(planned)) + [len(t.drop_null()) > 0 for t in named.values()])[order],
-        *tables,
+        entries.labels, entries.status, entries.is_replicate, *(_rows(t, count, entries) for t in (summary, checks))
     )
