@@ -28,17 +28,18 @@ def times(ratio):
 
 
 def cell(figures):
-    name, time = rival(figures), f"{1000 * figures['seconds']:,.0f}"
+    name, time = rival(figures), f"{1000 * figures['seconds']:,.{1 if figures['seconds'] < 0.01 else 0}f}"
     return f"{time} ({times(figures[f'speed-up over {name}'])})" if name else time
 
 
 def table(results, test):
-    print("\n| case | reference | 1e3 | 1e5 | 1e7 | difference | cold, s | warm, s | at 1e7, s | peak, MB |")
-    print("|---" * 10 + "|")
+    print("\n| case | reference | 1e3 | 1e5 | 1e7 | tenfold | difference | cold, s | warm, s | at 1e7, s | peak, MB |")
+    print("|---" * 11 + "|")
     for case in dict.fromkeys(key.split("[")[1].rsplit("-", 1)[0] for key in results if key.startswith(test + "[")):
         small, _, large = rows = [results[f"{test}[{case}-{n}]"] for n in SIZES]
         differences = [row["difference"] for row in rows if "difference" in row]
-        cells = [case, rival(small) or "-", *map(cell, rows), f"{max(differences):.0e}" if differences else "-"]
+        cells = [case, rival(small) or "-", *map(cell, rows), f"{large['seconds'] / large['seconds at a tenth']:.1f}"]
+        cells.append(f"{max(differences):.0e}" if differences else "-")
         seconds = small["cold command seconds"], small["command seconds"], large["command seconds"]
         print(f"| {' | '.join(cells + [f'{x:.1f}' for x in seconds])} | {large['command megabytes']:,.0f} |")
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -97,19 +98,27 @@ def test_residuals(name, n, size, race, best, note, process, r_rival, tmp_path):
 POISSON = Case("poisson", "log", **COUNTS)
 
 
-@pytest.mark.parametrize("n", SIZES)
-@pytest.mark.parametrize("verb", ["summarize", "check", "simulate", "study"])
-def test_verbs(verb, n, size, race, note, process, r_rival, tmp_path):
-    table, model = POISSON.records(size(n), seed=2).drop_columns("b"), POISSON.model()
+def glmm_job(verb, n, folder):
+    """A function that runs the verb, its records, and the arguments that give the command line the same."""
+    table, model = POISSON.records(n, seed=2).drop_columns("b"), POISSON.model()
     table = table.append_column("replicate", [table["cluster"].to_numpy() // 50])
-    arguments, rivals, runs = save(tmp_path, table, model), {}, iter(range(99))
+    arguments = save(folder, table, model)
     ours = {
         "summarize": lambda: fr.summarize(table, model),
         "check": lambda: fr.check(table, model),
         "simulate": lambda: fr.simulate(table, model, 5),
-        "study": lambda: fr.study(arguments[0], model, tmp_path / f"study{next(runs)}", by="replicate"),
-    }[verb]
-    result = ours()
+        "study": lambda: fr.study(arguments[0], model, tempfile.mkdtemp(dir=folder), by="replicate"),
+    }
+    return ours[verb], table, arguments
+
+
+@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("verb", ["summarize", "check", "simulate", "study"])
+def test_verbs(verb, n, size, race, best, note, process, r_rival, tmp_path):
+    if n == SIZES[-1]:
+        note({"seconds at a tenth": best(glmm_job(verb, size(n // 10), tmp_path)[0], 3)})
+    ours, table, arguments = glmm_job(verb, size(n), tmp_path)
+    result, rivals = ours(), {}
     if verb == "summarize":
         residuals = references.with_numba(POISSON, table)
 
@@ -127,7 +136,7 @@ def test_verbs(verb, n, size, race, note, process, r_rival, tmp_path):
             *(["dharma", tmp_path, "all"] if verb == "check" else ["simulate", tmp_path, 5])
         )
     del result
-    race(ours, 1 if n > R_LIMIT else 5, **rivals)
+    race(ours, 1 if n > R_LIMIT and verb in ("check", "study") else 5, **rivals)
     options = {"simulate": ["--draws", 5], "study": ["--by", "replicate"]}.get(verb, [])
     if verb == "study" and n == SIZES[0]:  # each run needs a folder of its own, or it would only resume
         cache = str(tmp_path / "cache")
@@ -142,26 +151,31 @@ def test_verbs(verb, n, size, race, note, process, r_rival, tmp_path):
     through_the_command_line(process, note, tmp_path, n * (verb != "study"), verb, *arguments, *options, "-o", output)
 
 
+def nlme_job(verb, n):
+    """A function that runs the verb, and its tables. For npde and vpc, n counts simulated rows."""
+    if verb == "compare":
+        tables = test_compare.candidates(n, "shuffled")
+        return functools.partial(test_compare.with_fastresid, *tables), tables
+    replicates = min(n // 20, 1000)
+    tables = test_npde.simulated_study(n // replicates // 10 * 10, replicates)
+    return functools.partial(getattr(fr, verb), *tables), tables
+
+
 @pytest.mark.parametrize("n", SIZES)
 @pytest.mark.parametrize("verb", ["compare", "npde", "vpc"])
-def test_nlme_verbs(verb, n, size, race, note, process, tmp_path):
-    """For npde and vpc, n counts simulated rows."""
-    rivals = {}
+def test_nlme_verbs(verb, n, size, race, best, note, process, tmp_path):
+    if n == SIZES[-1]:
+        note({"seconds at a tenth": best(nlme_job(verb, size(n // 10))[0], 5)})
+    (ours, tables), rivals = nlme_job(verb, size(n)), {}
+    result = ours()
     if verb == "compare":
-        tables = test_compare.candidates(size(n), "shuffled")
         frames = [pl.from_arrow(table) for table in tables]
         rivals["polars"] = lambda: test_compare.with_polars(*frames)
-        ours = functools.partial(test_compare.with_fastresid, *tables)
-        assert np.allclose(ours()[0], rivals["polars"]()[0], rtol=1e-10)
-    else:
-        replicates = min(size(n) // 20, 1000)
-        tables = test_npde.simulated_study(size(n) // replicates // 10 * 10, replicates)
-        ours = functools.partial(getattr(fr, verb), *tables)
-        result = ours()
-        if verb == "npde":
-            rivals["numpy"] = lambda: test_npde.loop_over_subjects(*tables)
-            assert np.allclose(result.table["npde"], rivals["numpy"]()[1], atol=1e-9)
-    race(ours, 3, **rivals)
+        assert np.allclose(result[0], rivals["polars"]()[0], rtol=1e-10)
+    elif verb == "npde":
+        rivals["numpy"] = lambda: test_npde.loop_over_subjects(*tables)
+        assert np.allclose(result.table["npde"], rivals["numpy"]()[1], atol=1e-9)
+    race(ours, 5, **rivals)
     paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     for table, path in zip(tables, paths, strict=True):
         pq.write_table(table, path)

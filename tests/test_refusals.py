@@ -41,6 +41,7 @@ THREE = {"cluster": "herd", "terms": ["1", "x", "n"], "sd": [1, 1, 1]}
         ({}, {"random": [THREE | {"sd": 1}]}, "has 1 values.*need 3"),
         ({}, {"random": [{"cluster": "herd", "sds": 1}]}, "Did you mean 'sd'"),
         ({}, {"random": [{"cluster": "herds", "sd": 1}]}, "Did you mean 'herd'"),
+        ({}, {"random": [{"cluster": "herd", "sd": "s"}]}, "No column 's'.*--estimates"),
         ({}, {"family": "poison"}, "Did you mean 'poisson'"),
         ({}, {"ofset": "x"}, "Did you mean 'offset'"),
         ({}, {"order": "periods"}, "Did you mean 'period'"),

@@ -84,7 +84,7 @@ def test_rows_that_are_no_observations_may_be_there_or_not(rows):
         ({"MDV": [0, 0, 1, 1, 1, 1]}, "one replicate"),
         ({"MDV": [1] * 6}, "no simulated observations"),
         ({"DV": [1, 2, 3, np.nan, 5, 6]}, "nan in replicate 2 at ID=1, TIME=2"),
-        ({"DV": [5, 6] * 3}, "the same percentiles"),
+        ({"DV": [5, 6] * 3}, "give the same 'DV'"),
     ],
 )
 def test_faulty_simulations(change, words):
@@ -112,6 +112,23 @@ def test_automatic_bins_keep_sampling_times_whole():
     observed = {"ID": np.arange(150), "TIME": time, "DV": time}
     table = fr.vpc(observed, replicates(observed, random.random((2, 150))), bins=5, percentiles=[50]).table
     assert table["n_records"].to_pylist() == [33, 27, 30, 34, 26]
+
+
+def test_default_bins_follow_scattered_nominal_times_and_only_those():
+    random = np.random.default_rng(0)
+    for time, counts in [
+        (np.tile([0.25, 0.5, 1, 2, 4, 8, 12, 24], 30) * random.normal(1, 0.04, 240), [30] * 8),
+        (np.linspace(0, 24, 240), pytest.approx([24] * 10, abs=10)),
+    ]:
+        observed = {"ID": np.arange(240) // 8, "TIME": time, "DV": random.random(240)}
+        table = fr.vpc(observed, replicates(observed, random.random((2, 240))), percentiles=[50]).table
+        assert table["n_records"].to_pylist() == counts
+
+
+@pytest.mark.parametrize("verb", [fr.vpc, fr.npde])
+def test_replicates_that_copy_the_outcome_are_refused(verb):
+    with pytest.raises(fr.FastresidError, match="simulated:observed=NAME"):
+        verb(TWO, replicates(TWO, [[1, 2]] * 5))
 
 
 def test_records_outside_the_bins_are_counted():

@@ -25,7 +25,7 @@ CAUTIONS = (
     "Estimates are treated as known: their uncertainty is not carried into the p-values.",
     "A small p-value is a lead, not a verdict. Biased estimates, such as Laplace's on sparse data, can cause any of "
     f"them, and chance alone flags up to {LEVEL:.0%} of checks.",
-    "A check that raises no flag is not proof of fit.",
+    "A check that raises no flag is not proof of fit. References allow for fitting, so a p-value can be exactly 1.",
 )
 
 

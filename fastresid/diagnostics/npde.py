@@ -71,6 +71,8 @@ def npde(
     # All replicates of a subject are needed at once, so the outcomes, and nothing else, stay in memory.
     most = int(min(memory_limit() / 3 / 8 / records.n, 1_000_000))
     pieces, outcome = simulations.reduce(lambda batch: batch.outcome, most=most), records.outcome()
+    if simulations.count > 1 and all(np.all(replicate == pieces[0][0]) for piece in pieces for replicate in piece):
+        raise simulations.unvarying()
     if limits is not None:
         pieces = [np.concatenate(pieces)]
         outcome = _impute(pieces[0], outcome, records.is_censored(), limits, seed)

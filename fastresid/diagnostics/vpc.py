@@ -46,7 +46,7 @@ def vpc(
     """Percentiles of the observations in bins of time, with the band that the simulations give each. All are type 7.
 
     simulated: a table whose replicates repeat the observed rows, or a mapping from names to several such tables.
-    bins: their number, or their edges. By default up to ten, with about equal counts.
+    bins: their number, or their edges. By default one for each sampling time, or else up to ten of like counts.
     x: the observed table's column to bin, in place of time.
     stratify: columns of the observed table.
     interval: the share of the replicates that a band covers.
@@ -118,6 +118,8 @@ class Vpc:
             "Bins": f"{self.x_name} cut at {', '.join(f'{edge:.4g}' for edge in cells.edges)}, closed on the left",
             "Percentiles": f"R's type 7; a band holds the middle {100 * interval:g}% of the replicates",
         }
+        outside = self.table["outside"].drop_null().to_numpy()
+        self.facts["Outside"] = f"{outside.sum():,} of {len(outside):,} observed statistics lie outside their bands"
         if corrected:
             self.facts["Correction"] = "each outcome is scaled by its bin's median PRED over its own PRED"
         if limits is not None:
@@ -171,10 +173,7 @@ class Vpc:
         most = _MOST_STATISTICS // (cells.count * len(self.statistics))
         replicates = np.moveaxis(np.concatenate(simulations.reduce(reduce, predictions=own, most=most)), 0, -1)
         if not np.ptp(replicates, axis=-1).any():
-            raise FastresidError(
-                f"All replicates of {simulations.name} give the same percentiles of {simulations.roles['observed']!r}. "
-                "Name the simulated outcome with --column observed=NAME."
-            )
+            raise simulations.unvarying()
         band = percentiles_of_sorted(np.sort(replicates), np.array([1 - self.interval, 1, 1 + self.interval]) / 2)
         censored = records.is_censored()
         self.observed[simulations.name] = np.where(censored, np.nan, outcome)[cells.inside]

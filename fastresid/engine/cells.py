@@ -63,7 +63,8 @@ class Cells:
             if wrong is not None:
                 # Infinity keeps the cell from counting as missing, which would hide the fault.
                 values = np.where(wrong, np.inf, values)
-                self.forbid(wrong, name, "it must hold numbers. Recode it, or write a factor's term as column[level]")
+                factor = ", or write a factor's term as column[level]" * (what == "a predictor")
+                self.forbid(wrong, name, f"it must hold numbers. Recode it{factor}")
             self._numbers[name] = values
         values = self._numbers[name]
         if rule is not None and not (allowed := rule[1](values)).all():

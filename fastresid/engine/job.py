@@ -104,6 +104,11 @@ class Job:
             if self.estimates and not self.source.has(name):
                 known = self.estimates.names + self.source.names
                 raise FastresidError(f"No column {name!r} in the estimates or the records. {suggest(name, known)}")
+            if not self.estimates and not self.source.has(name):
+                raise FastresidError(
+                    f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
+                    "If it is in a table of estimates, give that with `estimates` (--estimates)."
+                )
         if model.order and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
         numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]

@@ -12,6 +12,18 @@ from fastresid.errors import FastresidError
 from fastresid.nlme.candidate import finite
 
 MAX_BINS, MAX_CELLS = 200, 2000
+_MOST_TIMES = 15  # that get a bin each
+
+
+def _clumps(x: np.ndarray) -> np.ndarray | None:
+    """Edges between nominal sampling times, if the records lie in a few clumps of like size around such times."""
+    x, near = np.sort(x), max(len(x) // 30, 4)
+    last = np.arange(near, len(x) - near - 1)  # a clump's last record is further from the next than from its own
+    last = last[x[last + 1] - x[last] > np.maximum(x[last] - x[last - near], x[last + 1 + near] - x[last + 1])]
+    sizes = np.diff([-1, *last, len(x) - 1])
+    if not 3 <= len(sizes) <= _MOST_TIMES or sizes.max() > 2 * sizes.mean():
+        return None
+    return np.array([x[0], *(x[last] + x[last + 1]) / 2, x[-1]])
 
 
 def _automatic(x: np.ndarray, count: int | None) -> np.ndarray:
@@ -20,7 +32,9 @@ def _automatic(x: np.ndarray, count: int | None) -> np.ndarray:
     if len(values) == 1:
         return values[0] + np.array([-0.5, 0.5]) * max(1, abs(values[0]) * 1e-6)
     cuts: Sequence[int] | np.ndarray = np.arange(len(values) - 1)  # a cut at k falls after values[k]
-    if len(values) > (count or min(15, max(len(x) // 3, 2))):  # else each sampling time is a bin
+    if len(values) > (count or min(_MOST_TIMES, max(len(x) // 3, 2))):  # else each sampling time is a bin
+        if not count and (edges := _clumps(x)) is not None:
+            return edges
         count = count or int(np.clip(len(x) // 15, 1, 10))
         below, gaps = np.cumsum(sizes)[:-1] * count / len(x), np.diff(values)
         distances = (np.abs(below - k) for k in range(1, count))

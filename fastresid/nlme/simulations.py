@@ -238,6 +238,12 @@ class Simulations:
         """`work` on each batch as it is read, in a few threads. Outcomes are on the observed table's scale."""
         return _until_read(lambda: self._reduce(work, predictions, most))
 
+    def unvarying(self) -> FastresidError:
+        return FastresidError(
+            f"All replicates of {self.name} give the same {self.roles['observed']!r}. Name the simulated outcome with "
+            "--column simulated:observed=NAME, or with the table's own name in place of `simulated`."
+        )
+
     def first_prediction(self) -> np.ndarray:
         """The population prediction of each observation, from the first replicate."""
         batch = _until_read(lambda: self._checked(*next(self._batches(True)), predictions=True))

@@ -110,11 +110,11 @@ def rootogram(found: Displays) -> Figure:
     observed, simulated = np.sqrt(counts[0, x]), np.sqrt(counts[1:, x])
     expected = np.sqrt(counts[1:, x].mean(axis=0))
     figure, ((axes,),) = grid(1, 1, "Hanging rootogram, against new clusters (marginal)", (6.5, 3.4))
-    axes.bar(x, observed, 0.8, expected - observed, color=BLUE, alpha=0.55, label="Observed", gid="records")
+    axes.bar(x, observed, 0.6, expected - observed, color=BLUE, zorder=2, label="Observed", gid="records")
     band = expected - simulated.max(axis=0), expected - simulated.min(axis=0)
-    axes.fill_between(
-        x, *band, step="mid", color=ORANGE, alpha=0.35, linewidth=0, label="Where 95% of bars end", gid="band"
-    )
+    edges, steps = np.append(x, x[-1] + 1) - 0.5, [np.append(side, side[-1]) for side in band]
+    label = "Where 95% of bars end"
+    axes.fill_between(edges, *steps, step="post", color=ORANGE, alpha=0.35, linewidth=0, label=label, gid="band")
     axes.plot(x, expected, color=VERMILION, label="Expected", gid="expected")
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
     ticks = x[:: max(len(x) // 10, 1)]
