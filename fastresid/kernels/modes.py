@@ -35,10 +35,10 @@ def _climb(post: Posterior, u: Effects, rough: bool = False) -> tuple[Effects, A
         fresh = post.newton(gradient, precision, information, accept)
         decrement = post.dot(gradient, fresh)
         accept &= jnp.isfinite(decrement)
-        near = post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else decrement < _TOLERANCE
+        near = post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else jnp.abs(decrement) < _TOLERANCE
         rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]  # in the predictor, if that is hoisted
         if post.exp_eta is not None and not rough:  # a step's error is its length times its rise
-            near |= decrement * rise * rise < _TOLERANCE**2
+            near |= jnp.abs(decrement) * rise * rise < _TOLERANCE**2
         converged = accept & near
         # So short a step can overshoot only through rounding: the mode is as near as float64 allows.
         at_rounding = ~done & ~accept & (slope > 0) & (slope < 1e-5) & (ahead > -1e-3) & (length <= 1)
@@ -67,16 +67,13 @@ def _climb(post: Posterior, u: Effects, rough: bool = False) -> tuple[Effects, A
 
 
 def _rough_start(post: Posterior, u: Effects) -> Effects:
-    """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it."""
-    rough, start = post.in_float32(), [u[0].astype(jnp.float32)]
+    """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it.
 
-    def quasi_step(_: Any, u: Effects) -> Effects:
-        return [u[0] + jnp.clip(rough.newton(*rough.derivatives(u, True), post.real)[0], -2, 2)]
-
-    if not (post.family.has_deviance or post.link.limits(post.family.means)) and post.d.zero is None:
-        start = lax.fori_loop(0, 3, quasi_step, start)  # these families' own scores take digamma functions
-    found, done = _climb(rough, start, True)
-    return [jnp.where(done, found[0].astype(jnp.float64), u[0])]
+    A cheaper guess could lead a cluster with two modes to the other one. So could this, under a very wide prior.
+    """
+    (found,), done = _climb(post.in_float32(), [u[0].astype(jnp.float32)], True)
+    narrow = jnp.abs(post.factors[0].root).max(axis=(0, 1)) < 10
+    return [jnp.where(done & narrow, found.astype(jnp.float64), u[0])]
 
 
 def solve(

@@ -61,19 +61,14 @@ class Posterior:
         ]
         return sum(parts[1:], parts[0])
 
-    def predictor(self, u: Effects) -> tuple[Array, Array | None]:
-        """Each record's, and its exponential if that is hoisted."""
+    def scores(self, u: Effects) -> tuple[Array, Array]:
+        """Each record's score and observed information in its predictor."""
         eta, exp_eta = self.eta + self.shift(u), None
         eta = eta if self.exp_eta is not None else segments.apart(eta, self.never)
         if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
             f = self.factors[0]
             exp_b = segments.apart(exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
             exp_eta = self.exp_eta * segments.apart(segments.take(exp_b, f.cluster), self.never)
-        return eta, exp_eta
-
-    def scores(self, u: Effects) -> tuple[Array, Array]:
-        """Each record's score and observed information in its predictor."""
-        eta, exp_eta = self.predictor(u)
         one = jnp.ones_like(eta)
 
         def score(x: Array) -> Array:
@@ -88,25 +83,14 @@ class Posterior:
             inside, stiffness = (eta > low) & (eta < high), 1e12 / (gap * gap)
             first = jnp.where(inside, first, stiffness * (edge + jnp.where(eta <= low, gap, -gap) - eta))
             second = jnp.where(inside, second, -stiffness)
-        return self._masked(first, -second)
+        both = jnp.where(self.real, first, 0.0), jnp.where(self.real, -second, 0.0)
+        if self.exp_eta is not None and self.family.has_deviance and self.d.zero is None:
+            return both  # a few operations, best fused with the sums; more would not vectorise there
+        return segments.apart(both[0], self.never), segments.apart(both[1], self.never)
 
-    def quasi_scores(self, u: Effects) -> tuple[Array, Array]:
-        """As `scores`, from the mean and variance alone."""
-        eta, exp_eta = self.predictor(u)
-        m = self.link.mean(eta, exp_eta)
-        slope = self.link.slopes(eta, m)[0]
-        weight = slope / self.family.variance(m.mu, m.comp, self.d)
-        return self._masked(weight * (self.d.y / self.d.n - m.mu), weight * slope)
-
-    def _masked(self, *values: Array) -> Any:
-        """Zero in padding. A few operations are best fused with the sums; more would not vectorise there."""
-        light = self.exp_eta is not None and self.family.has_deviance and self.d.zero is None
-        masked = (jnp.where(self.real, x, 0.0) for x in values)
-        return tuple(x if light else segments.apart(x, self.never) for x in masked)
-
-    def derivatives(self, u: Effects, quasi: bool = False) -> tuple[Effects, list[Array], Array]:
+    def derivatives(self, u: Effects) -> tuple[Effects, list[Array], Array]:
         """The gradient, each cluster's own block of the precision, and each record's information."""
-        score, information = self.quasi_scores(u) if quasi else self.scores(u)
+        score, information = self.scores(u)
         gradient, precision = [], []
         for f, part in zip(self.factors, u, strict=True):
             q = len(f.z)

@@ -59,14 +59,27 @@ def stirling(x: Any) -> Array:
     return once(polynomial(r * r, _STIRLING) * r + jnp.where(small, shift, 0.0))
 
 
-def _digamma_rest(x: Array) -> tuple[Array, Array, Array]:
+def _shifted_by_four(x: Array) -> tuple[Array, Array, Array]:
+    """1 / (x + 4), 1 / (x (x + 3)) and 1 / ((x + 1)(x + 2)), by one division."""
+    outer = x * (x + 3)
+    inner, z = outer + 2, x + 4
+    shared = 1 / (z * outer * inner)
+    return shared * outer * inner, shared * z * inner, shared * z * outer
+
+
+def _digamma_rest(x: Array) -> tuple[Array, Array, Any]:
     """digamma(x) less the logarithm of the shifted argument, one over that argument, and the shift."""
-    z, skipped, small = _shifted(x)
-    shared = 1 / (z * skipped)
-    r, terms = shared * skipped, _STIRLING[: 6 if x.dtype == jnp.float64 else 2]
-    poles = jnp.where(small, (2 * x + 7) * polynomial(x * (x + 7), (720.0, 504.0, 84.0, 4.0)) * (shared * z), 0.0)
-    series = r * (r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(terms)]) - 0.5)
-    return series - poles, r, jnp.where(small, 8.0, jnp.zeros_like(x))
+    shift: Any
+    terms: tuple[float, ...]
+    if x.dtype == jnp.float64:
+        z, skipped, small = _shifted(x)
+        shared = 1 / (z * skipped)
+        r, terms, shift = shared * skipped, _STIRLING[:6], jnp.where(small, 8.0, 0.0)
+        poles = jnp.where(small, (2 * x + 7) * polynomial(x * (x + 7), (720.0, 504.0, 84.0, 4.0)) * (shared * z), 0.0)
+    else:
+        (r, outer, inner), terms, shift = _shifted_by_four(x), _STIRLING[:3], 4.0
+        poles = (2 * x + 3) * (outer + inner)
+    return r * (r * polynomial(r * r, [-(2 * k + 1) * c for k, c in enumerate(terms)]) - 0.5) - poles, r, shift
 
 
 @jax.custom_jvp
@@ -78,12 +91,9 @@ def digamma_gap(x: Array, end: Array, step: Array) -> Array:
 
 def _trigamma(x: Array) -> Array:
     """To seven digits, which is all that a Newton step or a conditional sd needs."""
-    x = jnp.where(x < 1e30, x, 1e30)
-    outer = x * (x + 3)
-    inner, z = outer + 2, x + 4
-    shared = 1 / (z * outer * inner)  # one division serves the four poles and the series
-    r = shared * outer * inner
-    poles = ((2 * outer + 9) * inner * inner + (2 * inner + 1) * outer * outer) * (shared * z) ** 2
+    x = jnp.where(x < 1e30, x, 1e30) if x.dtype == jnp.float64 else x
+    r, outer, inner = _shifted_by_four(x)
+    poles = outer * (2 + 9 * outer) + inner * (2 + inner)
     return poles + r * (1 + r * (0.5 + r * polynomial(r * r, (1 / 6, -1 / 30, 1 / 42, -1 / 30))))
 
 
