@@ -12,10 +12,9 @@ from fastresid.engine.runtime import padded
 
 def bucket(size: int, least: int) -> int:
     """`least`, or else the first of a few sizes above it that holds `size`: two to each doubling."""
-    capacity = least
-    while capacity < size:
-        capacity = capacity * 3 // 2 if capacity & (capacity - 1) == 0 and capacity > 1 else 1 << capacity.bit_length()
-    return capacity
+    while least * 3 // 2 < size:
+        least *= 2
+    return least if size <= least else least * 3 // 2
 
 
 def bounds_of(sizes: np.ndarray) -> np.ndarray:

@@ -20,8 +20,9 @@ from fastresid.threads import in_threads
 T = TypeVar("T")
 R = TypeVar("R")
 # Records in a block. This shape and a small one serve every input size, so a kernel is compiled at most twice.
-CPU_BLOCK, GPU_BLOCK = 1 << 17, 1 << 20
-_CPU_TILE = 1 << 12
+# On a CPU, arrays a power of two apart would evict each other from the cache.
+_CPU_TILE = 4132
+CPU_BLOCK, GPU_BLOCK = 32 * _CPU_TILE, 1 << 20
 
 
 def padded(values: np.ndarray, size: int, fill: Any = None, read: int | None = None) -> np.ndarray:
