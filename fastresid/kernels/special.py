@@ -86,7 +86,8 @@ def _digamma_rest(x: Array) -> tuple[Array, Array, Any]:
 def digamma_gap(x: Array, end: Array, step: Array) -> Array:
     """digamma(end) - digamma(x), where `step` is end - x: given apart, it keeps its digits when x is large."""
     (low, r, low_shift), (high, _, high_shift) = _digamma_rest(as_real(x)), _digamma_rest(as_real(end))
-    return once(log1p((step + (high_shift - low_shift)) * r) + (high - low))
+    rise = (step + (high_shift - low_shift)) * r
+    return once((log1p(rise) if rise.dtype == jnp.float64 else log(1 + rise)) + (high - low))  # float32 is only a start
 
 
 def _trigamma(x: Array) -> Array:

@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from fastresid.kernels.elementary import once
 from fastresid.kernels.quadrature import Moments
-from fastresid.kernels.segments import take
+from fastresid.kernels.segments import apart, take
 from fastresid.kernels.special import ordered
 
 REACH, PER_UNIT, DEGREE = 24, 32, 4  # pieces run from -REACH to REACH
@@ -25,7 +24,7 @@ def interpolate(table: Array, eta: Array) -> Moments:
         total = take(coefficients, first)
         for k in range(DEGREE):
             total = total * within + take(coefficients, first + k + 1)
-        return once(total)
+        return apart(total, table[0, 0] > 1)
 
     tail = value(table[0])
     return (*ordered(tail > 0, jnp.abs(tail), 1 - jnp.abs(tail)), value(table[1]) if len(table) > 1 else None)
