@@ -116,7 +116,9 @@ def glmm_job(verb, n, folder):
 @pytest.mark.parametrize("verb", ["summarize", "check", "simulate", "study"])
 def test_verbs(verb, n, size, race, best, note, process, r_rival, tmp_path):
     if n == SIZES[-1]:
-        note({"seconds at a tenth": best(glmm_job(verb, size(n // 10), tmp_path)[0], 3)})
+        tenth = glmm_job(verb, size(n // 10), tmp_path)[0]
+        tenth()  # compiles
+        note({"seconds at a tenth": best(tenth, 3)})
     ours, table, arguments = glmm_job(verb, size(n), tmp_path)
     result, rivals = ours(), {}
     if verb == "summarize":

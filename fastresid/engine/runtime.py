@@ -63,8 +63,6 @@ class Runtime:
                 ) from None
         self.device = device
         self.block = CPU_BLOCK if device.platform == "cpu" else GPU_BLOCK
-        # One thread works while another waits for its kernel. It is added only if it cannot take a neighbour's CPU.
-        self._workers = self.threads + (device.platform != "cpu" or 1 < self.threads == allowed_cpus())
 
     def block_for(self, load: int) -> int:
         """The block for so many records: the small one if a few of those hold them."""
@@ -80,9 +78,13 @@ class Runtime:
             return jax.tree.map(np.asarray, results)
 
     def stream(
-        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None
+        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None, brief: bool = False
     ) -> Iterator[R]:
-        return in_threads(work, items, self._workers, alone)
+        """Between `brief` kernels, and during transfers, a thread waits so often that one more is worth its memory."""
+        spare = self.device.platform != "cpu" or (
+            brief and 1 < self.threads == allowed_cpus()
+        )  # never a neighbour's CPU
+        return in_threads(work, items, self.threads + spare, alone)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         items = list(items)

@@ -220,7 +220,10 @@ def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | No
     doubts = []
     large = 2 * BATCH
     for trace, result in job.runtime.stream(
-        functools.partial(_work, job, work), _pieces(job, cut), lambda piece: piece.only or len(piece.table) > large
+        functools.partial(_work, job, work),
+        _pieces(job, cut),
+        lambda piece: piece.only or len(piece.table) > large,
+        brief=not (job.tails or job.ordered),
     ):
         groups.add(trace.groups)
         for k, keys in enumerate(trace.clusters):
