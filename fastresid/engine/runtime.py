@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from fastresid.engine.cache import compiled
 from fastresid.engine.resources import allowed_cpus, thread_count
@@ -74,7 +73,7 @@ class Runtime:
         with jax.enable_x64(True), jax.default_device(self.device):
             results = compiled(kernel, static, args, self.device)(*args)
             if self.device.platform == "gpu":  # five times as fast as a copy to ordinary memory
-                results = jax.device_put(results, SingleDeviceSharding(self.device, memory_kind="pinned_host"))
+                results = jax.device_put(results, jax.tree.leaves(results)[0].sharding.with_memory_kind("pinned_host"))
             return jax.tree.map(np.asarray, results)
 
     def stream(
