@@ -101,14 +101,15 @@ class Job:
                 raise FastresidError(f"{name!r} is a column of both the records and the estimates. Rename or drop one.")
         parameters = [name for name in group_parameters(model) + record_parameters(model) if not self.estimated(name)]
         for name in parameters:
-            if self.estimates and not self.source.has(name):
+            if self.source.has(name):
+                continue
+            if self.estimates:
                 known = self.estimates.names + self.source.names
                 raise FastresidError(f"No column {name!r} in the estimates or the records. {suggest(name, known)}")
-            if not self.estimates and not self.source.has(name):
-                raise FastresidError(
-                    f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
-                    "If it is in a table of estimates, give that with `estimates` (--estimates)."
-                )
+            raise FastresidError(
+                f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
+                "If it is in a table of estimates, give that with `estimates` (--estimates)."
+            )
         if model.order and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
         numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]

@@ -18,7 +18,7 @@ from fastresid.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Records in a block. This shape and a small one serve every input size, so a kernel is compiled at most twice.
+# Records in a block. This shape and a small one serve every input size, so new sizes reuse compiled kernels.
 # On a CPU, arrays a power of two apart would evict each other from the cache.
 _CPU_TILE = 4132
 CPU_BLOCK, GPU_BLOCK = 32 * _CPU_TILE, 1 << 20
@@ -80,9 +80,8 @@ class Runtime:
         self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None, brief: bool = False
     ) -> Iterator[R]:
         """Between `brief` kernels, and during transfers, a thread waits so often that one more is worth its memory."""
-        spare = self.device.platform != "cpu" or (
-            brief and 1 < self.threads == allowed_cpus()
-        )  # never a neighbour's CPU
+        has_every_cpu = 1 < self.threads == allowed_cpus()  # else one more could take a neighbour's
+        spare = self.device.platform != "cpu" or (brief and has_every_cpu)
         return in_threads(work, items, self.threads + spare, alone)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:

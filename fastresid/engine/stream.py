@@ -218,11 +218,10 @@ def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | No
     groups, clusters = _Seen(), collections.defaultdict[int, _Seen](_Seen)
     seen: Levels = {} if levels is None else levels
     doubts = []
-    large = 2 * BATCH
     for trace, result in job.runtime.stream(
         functools.partial(_work, job, work),
         _pieces(job, cut),
-        lambda piece: piece.only or len(piece.table) > large,
+        lambda piece: piece.only or len(piece.table) > 2 * BATCH,
         brief=not (job.tails or job.ordered),
     ):
         groups.add(trace.groups)
