@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Names load on first use, so that `fastresid --help` and the verbs that need no JAX do not import it.
 _HOMES = {

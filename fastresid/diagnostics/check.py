@@ -12,7 +12,7 @@ import pyarrow as pa
 from fastresid.checks import clusters, references, resampling, trend
 from fastresid.checks.evidence import Evidence, Verdict, add
 from fastresid.checks.records import OUTLIER, RecordSums
-from fastresid.diagnostics.requests import lacks_held_out, refuse_clashes, require_distribution
+from fastresid.diagnostics.requests import lacks_held_out, refuse_clashes, require_distribution, require_population
 from fastresid.diagnostics.residuals import copied_columns
 from fastresid.diagnostics.totals import SKIPPED, Totals, long_table, merge, other_parameters
 from fastresid.engine import sampling, stream
@@ -96,6 +96,7 @@ class Checker:
     ) -> None:
         model = job.model
         require_distribution(model, "checks")
+        require_population(model, "checks")
         refuse_clashes(job.by, _COLUMNS)
         self.covariates, self.listed = names(covariates), listed
         self.job = dataclasses.replace(job, keep=self.covariates, covariates=self.covariates, ordered=True, tails=True)

@@ -34,7 +34,9 @@ def check_targets(model: GLMM, target: str | Sequence[str] | None) -> list[str]:
             )
         if name == "individual":
             raise FastresidError("For a GLMM, the individual prediction is called 'conditional'. Use that name.")
-        if choose("target", name, TARGETS) in HELD_OUT:
+        if choose("target", name, TARGETS) not in ("conditional", "typical"):
+            require_population(model, f"{name} predictions")
+        if name in HELD_OUT:
             if reason := lacks_held_out(model):
                 raise FastresidError(f"The {name} target needs {reason}. Use the conditional or marginal target.")
             require_distribution(model, f"{name} predictions")
@@ -57,6 +59,17 @@ def require_distribution(model: GLMM, what: str) -> None:
             f"The weights in {model.weights!r} give a {model.family} outcome a variance but no distribution, so there "
             f"are no {what}. Remove them from the model, or use Pearson residuals."
         )
+
+
+NO_POPULATION = (
+    "the model's sds reproduce glmer's modes but are not the population's (conditional_only). Refit it with glmmTMB"
+)
+
+
+def require_population(model: GLMM, what: str) -> None:
+    """Refuse work that integrates over the random effects, or draws them, if their distribution is not known."""
+    if model.conditional_only:
+        raise FastresidError(f"There are no {what}: {NO_POPULATION}, or use the conditional target.")
 
 
 def lacks(model: GLMM, target: str, kind: str) -> str | None:

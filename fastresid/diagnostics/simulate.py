@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.diagnostics.requests import refuse_clashes, require_distribution
+from fastresid.diagnostics.requests import refuse_clashes, require_distribution, require_population
 from fastresid.diagnostics.residuals import failures, result_columns
 from fastresid.engine import sampling, stream
 from fastresid.engine.batch import Batch
@@ -62,7 +62,9 @@ def stream_draws(
     new = choose("choice of clusters", clusters, ("new", "same")) == "new"
     draws = whole_number("draws", draws, 1, sampling.MAX_DRAWS)
     require_distribution(job.model, "simulated outcomes")
-    job = job.without_modes() if new else job
+    if new:
+        require_population(job.model, "simulations of new clusters")
+        job = job.without_modes()
     order = [job.model.order] if job.model.order else []
     job = dataclasses.replace(job, keep=names([*names(keep), *order]), observed=not new, cuts=stream.WHOLE)
     refuse_clashes([*job.columns(), job.model.outcome], ["draw", "row"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastresid.diagnostics.requests import check_targets, lacks, refuse_clashes
+from fastresid.diagnostics.requests import NO_POPULATION, check_targets, lacks, refuse_clashes
 from fastresid.diagnostics.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
 from fastresid.engine import stream
 from fastresid.engine.batch import OK, Batch, Grouping
@@ -74,7 +74,7 @@ def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
 class Summary:
     def __init__(self, job: Job, target: str | Sequence[str] | None, df_rule: str | None) -> None:
         self.job, self.named = job, target is not None
-        self.targets = check_targets(job.model, DEFAULT_TARGETS if target is None else target)
+        self.targets = list(DEFAULT_TARGETS) if target is None else check_targets(job.model, target)
         model = job.model
         counted = not isinstance(model.fixed, str) or model.n_fixed is not None
         known = {"records": True, "fixed": counted, "parameters": counted or model.n_parameters is not None}
@@ -89,8 +89,12 @@ class Summary:
     def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
         """The sums over each partition, and each group's status under this target."""
         kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job.model, target, "deviance") is None)
-        values, invalid, _ = evaluate(batch, target, kinds, modes)
         optional = not self.named and target == "marginal"
+        if optional and self.job.model.conditional_only:
+            values = {kind: np.full(batch.n, np.nan) for kind in kinds}
+            invalid = dict.fromkeys(range(len(batch.status)), NO_POPULATION)
+        else:
+            values, invalid, _ = evaluate(batch, target, kinds, modes)
         if not optional:
             refuse_alone(batch, target, invalid)
         status = np.full(len(batch.status), OK, object)

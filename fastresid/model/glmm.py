@@ -157,6 +157,7 @@ class GLMM(_Description):
     zero_inflation: Value | None
     n_fixed: Value | None
     n_parameters: Value | None
+    conditional_only: bool | None  # the sds give the fitter's modes, but do not describe the population
     fixed: str | tuple[tuple[str, Value], ...]
     random: tuple[RandomEffect, ...]
     scale: Value | None  # the family's parameter
@@ -177,6 +178,7 @@ class GLMM(_Description):
         zero_inflation: Value | None = None,
         n_fixed: Value | None = None,
         n_parameters: Value | None = None,
+        conditional_only: bool | None = None,
         **parameter: Value,
     ) -> None:
         keys = [f.name for f in dataclasses.fields(self)[:-1]] + [f.parameter for f in FAMILIES.values() if f.parameter]
@@ -197,6 +199,8 @@ class GLMM(_Description):
                 raise FastresidError(f"The {kind} family takes no {key!r}; remove it.{instead}")
         if kind.parameter and parameter.get(kind.parameter) is None:
             raise FastresidError(f"The {kind} family needs {kind.parameter!r}, as a number or the name of a column.")
+        if not isinstance(conditional_only, bool | None):
+            raise FastresidError(f"conditional_only must be true or false, not {conditional_only!r}.")
         columns = {"outcome": outcome, "trials": trials, "order": order, "weights": weights, "offset": offset}
         values = {
             "zero_inflation": (zero_inflation, PROBABILITY),
@@ -208,6 +212,7 @@ class GLMM(_Description):
             link=choose("link", kind.link if link is None else link, LINKS),
             **{key: None if name is None else _column(key, name) for key, name in columns.items()},
             **{key: None if v is None else _value(key, v, rule) for key, (v, rule) in values.items()},
+            conditional_only=conditional_only or None,
             fixed=_fixed(fixed, offset),
             random=tuple(_random_effect(block) for block in _several(random)),
             scale=_value(kind.parameter, parameter[kind.parameter], POSITIVE) if kind.parameter else None,
