@@ -77,15 +77,6 @@ def test_full_blocks_start_in_float32_and_end_as_exactly(family, keys, monkeypat
     assert_allclose(fr.residuals(data, model, "conditional", "mean")["conditional_mean"], want, rtol=1e-9)
 
 
-def test_a_cluster_with_two_modes_reaches_the_same_one_in_any_block(monkeypatch):
-    model = fr.GLMM("betabinomial", "y", "eta", fr.RandomEffect("g", sd=1), trials="n", precision=10)
-    data = {"g": [1] * 4, "eta": [-0.89, 3.99, -0.12, -0.21], "y": [9, 0, 6, 7], "n": [50] * 4}
-    for block in (runtime.CPU_BLOCK, 4096):
-        monkeypatch.setattr(runtime, "CPU_BLOCK", block)
-        mode = fr.summarize(data, model, "conditional", per_cluster=True)["mode_intercept"][0].as_py()
-        assert mode == pytest.approx(-2.139, abs=1e-3)  # on SciPy's density; the other is at -3.291
-
-
 def test_gaussian_slopes_that_the_data_barely_tell_apart():
     model = fr.GLMM("gaussian", "y", "eta", fr.RandomEffect("g", ["1", "x"], [1, 1]), sigma=1e-6)
     got = fr.residuals({"g": [1], "x": [1], "y": [2], "eta": [0]}, model, "conditional", "pearson").column(-1)

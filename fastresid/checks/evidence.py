@@ -13,6 +13,7 @@ import numpy as np
 from fastresid.engine.batch import OK
 
 Sums = dict[Any, np.ndarray]  # groups on the last axis; draws, where there are any, on the one before
+LEVEL = 0.05
 LARGEST = "largest"  # keys that start with this combine by maximum
 
 
@@ -47,7 +48,12 @@ class Verdict:
 
     @property
     def direction(self) -> np.ndarray:
-        return np.where(self.above > 0.5 if self.below is None else self.below < self.above, "low", "high")
+        """The statistic's side of its expectation; but if the check rejects, the side that it rejects on.
+
+        They differ where a check has a second statistic, as when a single outlier is gross.
+        """
+        rejects_low = False if self.below is None else self.below < self.above
+        return np.where(np.where(self.p_value <= LEVEL, rejects_low, self.statistic <= self.expected), "low", "high")
 
     def skip(self, groups: Any, reason: str) -> "Verdict":
         self.status = np.where(groups & (self.status == OK), "skipped: " + reason, np.asarray(self.status, object))

@@ -3,9 +3,11 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastresid.checks.evidence import LEVEL
 from fastresid.checks.records import OUTLIER
+from fastresid.engine.labels import describe
+from fastresid.engine.partition import Partition
 
-LEVEL = 0.05
 _CAUSES = {
     ("dispersion", "high"): "overdispersion, a missing covariate or random effect, or excess zeros",
     ("dispersion", "low"): "underdispersion, or repeated records",
@@ -34,7 +36,7 @@ def leads(table: pa.Table) -> list[str]:
     rows = table.select(["check", "direction", "p_value"]).drop_null()
     tested = dict(zip(*rows.group_by("check").aggregate([([], "count_all")]).to_pydict().values(), strict=True))
     flagged = rows.filter(rows["p_value"].to_numpy() <= LEVEL)
-    lines = []
+    lines = [] if len(rows) else ["No check could be computed, so nothing here speaks for the model."]
     for row in flagged.group_by(["check", "direction"], use_threads=False).aggregate([([], "count_all")]).to_pylist():
         name, direction = row["check"], row["direction"]
         share = f" in {row['count_all']:,} of {tested[name]:,} groups" * (tested[name] > 1)
@@ -44,10 +46,25 @@ def leads(table: pa.Table) -> list[str]:
 
 
 def outlier_note(table: pa.Table, listed: int) -> str:
-    rows = table.filter(pc.equal(table["check"], "outliers"))
+    """Words to go above a list of so many outliers. Only the groups whose outliers were counted have a say."""
+    asked = table.filter(pc.equal(table["check"], "outliers"))
+    rows = asked.filter(asked["statistic"].is_valid())
     if not len(rows):
-        return f"The most extreme records, with quantile residuals beyond {OUTLIER:.2f}:" * bool(listed)
-    found, expected = (pc.sum(rows[name], min_count=0).as_py() for name in ("statistic", "expected"))
+        heading = f"The most extreme records, with quantile residuals beyond {OUTLIER:.2f}:" if listed else ""
+        return f"Outliers were not counted ({asked['status'][0]}). {heading}".strip() if len(asked) else heading
+    found, expected = (pc.sum(rows[name]).as_py() for name in ("statistic", "expected"))
+    among = f", in the {len(rows):,} of {len(asked):,} groups that have a count" if len(rows) < len(asked) else ""
     shown = "." if not listed else ":" if listed >= found else f". The {listed} most extreme:"
     chance = f"{expected:,.{0 if expected > 99 else 2}f} expected by chance"
-    return f"Records with a quantile residual beyond {OUTLIER:.2f}: {found:,.0f}, against {chance}{shown}"
+    return f"Records with a quantile residual beyond {OUTLIER:.2f}{among}: {found:,.0f}, against {chance}{shown}"
+
+
+def untested(table: pa.Table, by: list[str]) -> dict[str, str]:
+    """The groups in which no check has a p-value, each with the first reason."""
+    groups = Partition.of([table[name] for name in by], len(table))
+    rows = groups.first[groups.sum(table["p_value"].is_valid().to_numpy()) == 0].tolist()
+    statuses = (table["status"][row].as_py() for row in rows)
+    return {
+        describe(table.select(by), row): status.replace("skipped: ", "every check was skipped: ", 1)
+        for row, status in zip(rows, statuses, strict=True)
+    }

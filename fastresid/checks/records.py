@@ -1,7 +1,5 @@
 """Sums over quantile residuals, and the statistics made from them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from scipy import special
 
@@ -18,11 +16,11 @@ _ZERO_CAP = 0.02
 class RecordSums:
     """For one batch. `order` lists the records in sequence within their clusters."""
 
-    def __init__(self, batch: Batch, covariates: Sequence[str], order: np.ndarray | None, trended: bool = True) -> None:
+    def __init__(self, batch: Batch, order: np.ndarray | None, trended: bool = True) -> None:
         self.batch, groups = batch, batch.groups
-        values = {name: trend.covariate(batch, name) for name in covariates}
-        self.trends = [trend.Trend(batch, "trend", batch.eta)] if trended else []
-        self.trends += [trend.Trend(batch, f"trend:{name}", x) for name, x in values.items()]
+        self.trends: list[trend.Cubic | trend.LevelMeans] = [trend.Cubic(batch, "trend", batch.eta)] if trended else []
+        for name, covariate in batch.covariates.items():
+            self.trends += trend.trends(batch, f"trend:{name}", covariate)
         several = 0 * groups.sizes if batch.data.trials is None else groups.sum(batch.data.trials > 1)
         self.design: Sums = {("n",): batch.by_group(groups.sizes * 1.0), ("several trials",): batch.by_group(several)}
         for each in self.trends:
@@ -32,14 +30,15 @@ class RecordSums:
         if not batch.factors:
             return
         clusters = batch.factors[0].clusters
-        for name, x in values.items():
-            if isinstance(x, np.ndarray):
+        for name, (x, _) in batch.covariates.items():
+            if x is not None:
                 present = ~np.isnan(x)
                 mean = clusters.sum(np.where(present, x, 0.0)) / np.maximum(clusters.sum(present), 1)
                 x = np.where(present, x - clusters.spread(mean), 0.0)
                 length = np.sqrt(clusters.sum(x * x))
                 varies = length > 1e-12 * np.abs(mean) * np.sqrt(clusters.sizes)
                 self._slopes[name] = x * clusters.spread(varies / np.where(varies, length, 1.0))
+                self.design["numbers", name] = self._total(present)
                 self.design["slopes", name] = batch.sum_clusters(batch.factors[0], varies)
         if batch.job.model.order:
             order = np.arange(batch.n) if order is None else order
@@ -74,7 +73,7 @@ class RecordSums:
         for name, contrast in self._slopes.items():
             sums["slope", name] = batch.sum_clusters(batch.factors[0], batch.factors[0].clusters.sum(z * contrast) ** 2)
         if self._previous is not None:
-            before = z[:, self._previous] * self._follows
+            before = np.where(self._follows, z[:, self._previous], 0.0)  # the record before may be a failed group's
             product, both = z * before, z * z * self._follows + before * before
             sums["serial",] = np.stack([self._total(x) for x in (product, product * product, both / 2)])
         return sums

@@ -10,6 +10,8 @@ from scipy import special
 from fastresid.checks import records, trend
 from fastresid.checks.evidence import LARGEST, Evidence, Sums, Verdict, monte_carlo
 
+NO_NUMBERS = "the covariate has no numbers"
+
 
 def _at_least(k: np.ndarray, n: np.ndarray, p: np.ndarray | float) -> np.ndarray:
     """The binomial's upper tail, for k and n that need not be whole. NaN past the top of its range."""
@@ -104,6 +106,7 @@ def _skip_empty(out: dict[str, Verdict], design: Sums, lot: Sums) -> dict[str, V
         what = "the covariate" if ":" in name else "the fixed predictor"
         out[name].skip(trend.explained(design, lot, name)[1] < 1, f"{what} does not vary")
     for _, name in (key for key in design if key[0] == "slopes"):
+        out[f"slope:{name}"].skip(design["numbers", name] == 0, NO_NUMBERS)
         out[f"slope:{name}"].skip(design["slopes", name] == 0, "the covariate does not vary within clusters")
     if "serial" in out:
         out["serial"].skip(design["pairs",] == 0, "no cluster has two records")

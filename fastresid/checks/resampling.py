@@ -30,7 +30,7 @@ def _conditional(batch: Batch, y: np.ndarray, v: np.ndarray, zeros: bool) -> Res
         Effect(factor.clusters.repeated(times), *sampling.tiled((factor.z, root), times))
         for factor, root in zip(batch.factors, roots, strict=True)
     ]
-    found = solve(job, data, eta, effects, batch.groups.repeated(times), True, False)
+    found = solve(job, data, eta, effects, batch.groups.repeated(times))
     eta = eta.reshape(y.shape)
     for factor, root, result in zip(batch.factors, roots, found, strict=True):
         report_unconverged(batch, factor, result["converged"].reshape(times, -1).min(axis=0))

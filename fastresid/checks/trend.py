@@ -10,64 +10,62 @@ import pyarrow as pa
 
 from fastresid.checks.evidence import Sums
 from fastresid.engine.batch import Batch
-from fastresid.engine.cells import as_numbers
+from fastresid.engine.covariates import Covariate
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
-from fastresid.errors import FastresidError
-from fastresid.io.columns import is_number
 
 DEGREE = 3
-MAX_LEVELS = 200
 
 
-def covariate(batch: Batch, name: str) -> np.ndarray | pa.Array:
-    """The records in use: numbers with NaN where missing, or else labels."""
-    column = batch.values[name]
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    return as_numbers(pa.chunked_array([column]))[0] if is_number(column.type) else column
-
-
-class Trend:
-    def __init__(self, batch: Batch, name: str, values: np.ndarray | pa.Array) -> None:
+class Cubic:
+    def __init__(self, batch: Batch, name: str, values: np.ndarray) -> None:
         self.batch, self.name, groups = batch, name, batch.groups
-        self.design: Sums = {}
-        if isinstance(values, np.ndarray):
-            present = ~np.isnan(values)
-            values = np.where(present, values, 0.0)
-            centre = groups.sum(values) / np.maximum(groups.sum(present), 1)
-            values = (values - groups.spread(centre)) * present
-            scale = groups.max(np.abs(values))
-            values /= groups.spread(np.where(scale > 0, scale, 1.0))
-            self._basis = [present.astype(np.float64)]
-            for _ in range(2 * DEGREE):
-                self._basis.append(self._basis[-1] * values)
-            self.design["powers", name] = batch.by_group(np.stack([groups.sum(power) for power in self._basis]))
-            self.design["frame", name] = batch.by_group(np.stack([centre, scale]))
-            del self._basis[DEGREE + 1 :]
-            return
-        levels = Partition.of([values], batch.n)
-        if levels.count > MAX_LEVELS:
-            column = name.removeprefix("trend:")
-            raise FastresidError(
-                f"The covariate {column!r} has over {MAX_LEVELS} levels in all. Use numbers, or fewer."
-            )
-        self._basis, self._cells = [], Partition.of([values], batch.n, groups)
-        self._labels = label_text(values.take(levels.first)).to_pylist()
-        self._place = levels.at(self._cells.first), batch.live[groups.at(self._cells.first)]
+        present = ~np.isnan(values)
+        values = np.where(present, values, 0.0)
+        centre = groups.sum(values) / np.maximum(groups.sum(present), 1)
+        values = (values - groups.spread(centre)) * present
+        scale = groups.max(np.abs(values))
+        values /= groups.spread(np.where(scale > 0, scale, 1.0))
+        powers = [present.astype(np.float64)]
+        for _ in range(2 * DEGREE):
+            powers.append(powers[-1] * values)
+        self._basis = powers[: DEGREE + 1]
+        self.design: Sums = {
+            ("powers", name): batch.by_group(np.stack([groups.sum(power) for power in powers])),
+            ("frame", name): batch.by_group(np.stack([centre, scale])),
+        }
+
+    def sums(self, z: np.ndarray) -> Sums:
+        cross = np.stack([self.batch.groups.sum(z * power) for power in self._basis])
+        return {("cross", self.name): self.batch.by_group(cross)}
+
+
+class LevelMeans:
+    def __init__(self, batch: Batch, name: str, labels: pa.Array) -> None:
+        self.batch, self.name = batch, name
+        self._cells = Partition.of([labels], batch.n, batch.groups)
+        heads = labels.take(self._cells.first)
+        self._named = np.flatnonzero(heads.is_valid())
+        group = batch.live[batch.groups.at(self._cells.first[self._named])]
+        self._place = Partition.of([pa.array(group)], len(group)).ranks(), group
+        # Groups number their own levels. Only the batches of a single group must agree on them, and go by label.
+        numbers = range(self._place[0].max(initial=0) + 1)
+        self._levels = label_text(heads.drop_null()).to_pylist() if batch.partial else numbers
         self.design = self._by_level("count", self._cells.sizes)
 
     def _by_level(self, what: str, values: np.ndarray) -> Sums:
-        table = np.zeros((*values.shape[:-1], len(self._labels), len(self.batch.status)))
-        table[..., *self._place] = values
-        return {(what, self.name, label): table[..., k, :] for k, label in enumerate(self._labels) if label is not None}
+        table = np.zeros((*values.shape[:-1], len(self._levels), len(self.batch.status)))
+        table[..., *self._place] = values[..., self._named]
+        return {(what, self.name, level): table[..., k, :] for k, level in enumerate(self._levels)}
 
     def sums(self, z: np.ndarray) -> Sums:
-        if not self._basis:
-            return self._by_level("level", self._cells.sum(z))
-        return {
-            ("cross", self.name): self.batch.by_group(np.stack([self.batch.groups.sum(z * x) for x in self._basis]))
-        }
+        return self._by_level("level", self._cells.sum(z))
+
+
+def trends(batch: Batch, name: str, covariate: Covariate) -> list[Cubic | LevelMeans]:
+    """One for each form that the covariate takes among the batch's groups."""
+    found: list[Cubic | LevelMeans] = [] if covariate.numbers is None else [Cubic(batch, name, covariate.numbers)]
+    return found if covariate.labels is None else [*found, LevelMeans(batch, name, covariate.labels)]
 
 
 def align(design: Sums, sums: Sums, other_design: Sums, other_sums: Sums) -> None:
@@ -88,14 +86,20 @@ def align(design: Sums, sums: Sums, other_design: Sums, other_sums: Sums) -> Non
 
 def explained(design: Sums, sums: Sums, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The sum of squares that the trend explains beyond the mean, and its degrees of freedom."""
+    levels = sorted(key[2] for key in design if key[:2] == ("count", name))
+    zero = np.zeros_like(sums["squares",])
+    counts = np.array([design["count", name, level] for level in levels] + [zero[0]])
+    totals = np.array([sums["level", name, level] for level in levels] + [zero])
+    between = (totals**2 / np.maximum(counts, 1)[:, None]).sum(axis=0)
+    squares, df = between - totals.sum(axis=0) ** 2 / np.maximum(counts.sum(axis=0), 1), (counts > 0).sum(axis=0) - 1
     if ("powers", name) not in design:
-        levels = sorted(key[2] for key in design if key[:2] == ("count", name))
-        zero = np.zeros_like(sums["squares",])
-        counts = np.array([design["count", name, level] for level in levels] + [zero[0]])
-        totals = np.array([sums["level", name, level] for level in levels] + [zero])
-        between = (totals**2 / np.maximum(counts, 1)[:, None]).sum(axis=0)
-        return between - totals.sum(axis=0) ** 2 / np.maximum(counts.sum(axis=0), 1), (counts > 0).sum(axis=0) - 1
-    powers, cross = design["powers", name].T, sums["cross", name]
+        return squares, df
+    cubic, cubic_df = _explained_by_cubic(design["powers", name].T, sums["cross", name])
+    return np.where(df < 0, cubic, squares), np.where(df < 0, cubic_df, df)
+
+
+def _explained_by_cubic(powers: np.ndarray, cross: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    powers = np.nan_to_num(powers, posinf=0, neginf=0)  # one group's overflow would stop the decomposition of all
     k = np.arange(DEGREE + 1)
     norm = np.sqrt(np.maximum(powers[:, 2 * k], 1e-300))
     values, vectors = np.linalg.eigh(powers[:, k[:, None] + k] / (norm[:, :, None] * norm[:, None, :]))

@@ -16,7 +16,7 @@ from fastresid.engine.batch import OK, Batch
 from fastresid.engine.cells import as_numbers
 from fastresid.engine.targets import evaluate
 from fastresid.errors import FastresidError, choose
-from fastresid.io.columns import Role
+from fastresid.io.columns import Role, decoded, is_text
 from fastresid.io.sources import open_source
 
 DRAWS = 39  # the range of 39 simulations is a 95% band
@@ -61,22 +61,44 @@ class Displays:
         return values if present.all() else [x[present] for x in values]
 
 
+class _LacksSequential(Exception):
+    pass
+
+
 def from_model(checker: Checker) -> Displays:
+    """A plot has one target, so if any group has no sequential residuals, all show their conditional ones."""
+    try:
+        return _pooled(checker, exact=checker.exact)
+    except _LacksSequential:
+        return _pooled(checker, exact=False)
+
+
+def _as_drawn(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text that holds only numbers, as numbers."""
+    numbers, is_word = as_numbers(column)
+    return column if is_word is not None and is_word.any() else pa.chunked_array([numbers])
+
+
+def _pooled(checker: Checker, *, exact: bool) -> Displays:
     job = checker.job
     binary = job.family.has_trials and not job.model.trials
-    mean_target = "sequential" if checker.exact else "marginal"
+    target = "sequential" if exact else "conditional"
+    mean_target = target if exact or job.link.limits(job.family.means) else "marginal"
 
     def work(batch: Batch) -> tuple[pa.Table, dict[Any, np.ndarray]] | None:
         if not batch.n:
             return None
-        kinds = ["mean", "response", "pearson"] * binary
-        values, invalid, _ = evaluate(batch, mean_target, kinds + ["quantile"] * checker.exact)
-        if not checker.exact:
+        if exact and checker.lack_sequential(batch).any():
+            raise _LacksSequential
+        kinds = ["mean", "response", "pearson"] if binary else []
+        values, invalid, _ = evaluate(batch, mean_target, [*kinds, "quantile"] if exact else kinds)
+        if not exact:
             values["quantile"] = resampling.observed_residuals(batch, False).z[0]
         values["fitted"] = evaluate(batch, "typical", ["mean"]).values["mean"]
         usable = batch.groups.spread((batch.status[batch.live] == OK) & ~np.isin(batch.live, list(invalid)))
         tallies: dict[Any, np.ndarray] = {}
-        if not checker.exact:
+        batch = dataclasses.replace(batch, status=batch.status.copy())  # simulated data fail no group
+        if not exact:
             tallies["quantile"] = sketch(
                 lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS, False)
             )
@@ -92,7 +114,7 @@ def from_model(checker: Checker) -> Displays:
             for factor, d in zip(batch.factors, lot, strict=True):
                 key, more = ("clusters", factor.name), sketch([d[:, usable[factor.clusters.first]]])
                 tallies[key] = np.concatenate([tallies.get(key, more[:0]), more])
-        covariates = {f"covariate {name}": batch.values[name] for name in checker.covariates}
+        covariates = {f"covariate {name}": decoded(batch.in_use(batch.table[name])) for name in checker.covariates}
         return pa.table(values | covariates).filter(usable), tallies
 
     def finish(pieces: Iterable[tuple[pa.Table, dict[Any, np.ndarray]] | None]) -> Displays:
@@ -103,7 +125,8 @@ def from_model(checker: Checker) -> Displays:
         whole = pa.concat_tables(tables) if tables else pa.table({})
         columns = dict(zip(whole.column_names, whole.columns, strict=True))
         covariates = {name: columns.pop(f"covariate {name}") for name in checker.covariates if tables}
-        return Displays(checker.target, columns, covariates, "typical", mean_target, tallies, clusters.scale_name(job))
+        covariates = {name: _as_drawn(x) if is_text(x.type) else x for name, x in covariates.items()}
+        return Displays(target, columns, covariates, "typical", mean_target, tallies, clusters.scale_name(job))
 
     with np.errstate(all="ignore"):
         return stream.run(job, work, finish)

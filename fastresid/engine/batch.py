@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastresid.engine.covariates import Covariate
 from fastresid.engine.design import Levels
 from fastresid.engine.job import Job
 from fastresid.engine.keys import Keys
 from fastresid.engine.labels import describe
 from fastresid.engine.partition import Partition
+from fastresid.engine.runtime import per_record
 from fastresid.errors import FastresidError
 from fastresid.kernels.families import Data
 
@@ -35,6 +37,12 @@ class Grouping:
     @functools.cached_property
     def labels(self) -> pa.Table:
         return self.columns.take(self.clusters.first)
+
+    def only(self, rows: np.ndarray) -> "Grouping":
+        z, supplied = per_record(lambda x: x[rows], (self.z, self.supplied))
+        return Grouping(
+            self.name, self.terms, self.columns.take(rows), self.clusters.only(rows)[0], z, self.root, supplied
+        )
 
     def shift(self, modes: np.ndarray) -> np.ndarray:
         """What effects of shape (terms, ..., clusters) add to each record's predictor."""
@@ -61,7 +69,8 @@ class Batch:
     data: Data
     eta: np.ndarray  # the fixed predictor
     factors: list[Grouping]
-    values: dict[str, pa.Array]  # the covariates and the order, if the job needs them
+    covariates: dict[str, Covariate]
+    times: np.ndarray | None  # of the model's `order` column, if the job needs it
     doubts: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # supplied modes: how many, and the first
     before: int = 0  # rows of the first group that earlier batches held
     unfinished: bool = False  # whether the next batch goes on with this one's group
@@ -83,6 +92,30 @@ class Batch:
     @property
     def n(self) -> int:
         return len(self.eta)
+
+    @property
+    def partial(self) -> bool:
+        """Whether it holds only a part of its group."""
+        return bool(self.before or self.unfinished)
+
+    def only(self, chosen: np.ndarray) -> "Batch":
+        """The same table and statuses, with only the chosen groups' records in use."""
+        if chosen[self.live].all():
+            return self
+        rows = np.flatnonzero(self.groups.spread(chosen[self.live]))
+        groups, kept = self.groups.only(rows)
+        data, eta, times = per_record(lambda x: x[rows], (self.data, self.eta, self.times))
+        return dataclasses.replace(
+            self,
+            rows=rows if self.rows is None else self.rows[rows],
+            groups=groups,
+            live=self.live[kept],
+            data=data,
+            eta=eta,
+            factors=[factor.only(rows) for factor in self.factors],
+            covariates={name: covariate.take(rows) for name, covariate in self.covariates.items()},
+            times=times,
+        )
 
     def in_use(self, values: Any) -> Any:
         """The records in use, from an array over the table's rows."""

@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from fastresid.engine.batch import OK, Batch, Grouping
 from fastresid.engine.cells import Cells
+from fastresid.engine.covariates import read_covariate
 from fastresid.engine.design import Design
 from fastresid.engine.job import Job
 from fastresid.engine.labels import clean_labels, stray_labels
 from fastresid.engine.parameters import Parameters
 from fastresid.engine.partition import Partition
 from fastresid.engine.runtime import per_record
+from fastresid.engine.times import read_times
 from fastresid.errors import FastresidError
 from fastresid.kernels.families import Data
 from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, outcome_rule
@@ -105,11 +107,8 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         columns = [name for block in blocks for name in block.modes or [""] * len(block.terms)]
         arrays.append((z, [cells.numbers(name, "a mode", FINITE) if name else None for name in columns]))
     roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]
-    values = {name: cells.values(name, "a covariate") for name in job.covariates}
-    if job.ordered and model.order:
-        order = values[model.order] = cells.values(model.order, "an order")
-        if order.null_count:
-            cells.leave_out(order.is_null().to_numpy(zero_copy_only=False))
+    covariates = {name: read_covariate(cells, name, groups) for name in job.covariates}
+    times = read_times(cells, model.order, groups) if job.ordered and model.order else None
     if betas and not np.isfinite(eta.sum()):
         overflow = ~np.isfinite(eta) & groups.spread(status == OK)
         cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
@@ -121,14 +120,12 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     rows, used, live = None, groups, np.arange(groups.count)
     if unused is not None and unused.any():
         rows = np.flatnonzero(~unused)
-        data, eta, arrays = per_record(lambda x: x[rows], (data, eta, arrays))
+        data, eta, arrays, times = per_record(lambda x: x[rows], (data, eta, arrays, times))
         clusters = {name: column.take(rows) for name, column in clusters.items()}
-        values = {name: column.take(rows) for name, column in values.items()}
+        covariates = {name: covariate.take(rows) for name, covariate in covariates.items()}
         if job.lenient:
             design.forget_levels_outside(rows)
-        codes = groups.codes[rows]
-        used = Partition.of([pa.array(codes)], len(rows))
-        live = codes[used.first]
+        used, live = groups.only(rows)
 
     factors = []
     for blocks, root, (z, supplied) in zip(model.factors, roots, arrays, strict=True):
@@ -155,5 +152,6 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         data,
         eta,
         factors,
-        values,
+        covariates,
+        times,
     )

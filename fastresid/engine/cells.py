@@ -73,20 +73,6 @@ class Cells:
             self.forbid(~allowed & ~absent, name, f"{what} must be {rule[0]}")
         return values
 
-    def values(self, name: str, what: str) -> pa.Array:
-        """A covariate or an order: finite numbers, unless it holds dates or labels. A stray word is a fault."""
-        column = decoded(self.table[name])
-        if is_text(column.type):
-            wrong = as_numbers(column)[1]
-            numeric = wrong is not None and wrong.sum() < 0.5 * (len(column) - column.null_count)
-        else:
-            numeric = is_number(column.type) or pa.types.is_decimal(column.type)
-        if not numeric:
-            return clean_labels(name, self.table[name])
-        values = self.numbers(name)
-        self.forbid(np.isinf(values), name, f"{what} must be finite")
-        return pa.array(values, mask=np.isnan(values))
-
     def labels(self, name: str) -> pa.Array:
         labels = clean_labels(name, self.table[name])
         if labels.null_count:

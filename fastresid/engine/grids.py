@@ -15,6 +15,7 @@ from fastresid.kernels.predictive import Frame, Record
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
 _HEAVY = 1.6
+_NEGLIGIBLE = 20.0  # a mode this far below the highest, in logarithms, holds no mass
 
 
 class Normal(NamedTuple):
@@ -22,11 +23,13 @@ class Normal(NamedTuple):
 
     mean: np.ndarray  # (tasks, terms)
     covariance: np.ndarray
+    radius: np.ndarray  # of a ball that holds every mode given any of the records; 0 if there can be only one
 
 
 def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]) -> Normal:
     tasks, q, _ = root.shape
     mean, covariance = np.zeros((tasks, q)), np.tile(np.eye(q), (tasks, 1, 1))
+    radius = np.zeros(tasks)
     sizes = np.sum([part.high - part.low for part in given], axis=0)
     informed = np.flatnonzero(sizes)
     lot = np.cumsum(sizes[informed]) // (16 * job.runtime.block)  # tasks may repeat records, so bound the copies
@@ -37,12 +40,14 @@ def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]
         )
         d, eta, z = per_record(lambda x, rows=rows: x[rows], records[:3])  # type: ignore[misc]
         parts = Partition(bounds_of(sizes[chosen]))
-        (found,) = solve(job, d, eta, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, True, True)
+        (found,) = solve(job, d, eta, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, curvature=True)
         # A poor centre costs only another attempt, since the quadrature checks itself.
         usable = np.isfinite(found["covariance"]).all(axis=(0, 1)) & np.isfinite(found["u"]).all(axis=0)
         mean[chosen[usable]] = found["u"].T[usable]
         covariance[chosen[usable]] = found["covariance"].transpose(2, 0, 1)[usable]
-    return Normal(mean, covariance)
+        if "depth" in found:
+            radius[chosen] = np.sqrt(2 * (np.where(np.isfinite(found["depth"]), found["depth"], 0.0) + _NEGLIGIBLE))
+    return Normal(mean, covariance, radius)
 
 
 def _eigen(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,6 +65,8 @@ class Placement(NamedTuple):
     narrow: np.ndarray  # the later sd on each axis
     earlier: np.ndarray  # the earlier mode on each axis
     tilt: np.ndarray  # how much further a second moment's integrand reaches
+    lowest: np.ndarray  # on each axis, the ends of a box that holds every mode
+    highest: np.ndarray
 
     @staticmethod
     def of(job: Job, root: np.ndarray, z: np.ndarray, before: Normal, after: Normal) -> "Placement":
@@ -70,7 +77,11 @@ class Placement(NamedTuple):
         earlier = np.einsum("tji,tjk,tk->ti", rotation, whiten, before.mean - after.mean)
         tilt = 2 * np.abs(np.einsum("ti,tij,tjk->tk", z, root, axes)) * job.link.bends
         tilt = np.minimum(tilt, 1.0 if job.family.means == UNIT else 50.0)
-        return Placement(root, after.mean, axes, np.log(sd).sum(axis=1), narrow, earlier, tilt)
+        to_axes = rotation.transpose(0, 2, 1) @ whiten
+        half = after.radius[:, None] * np.linalg.norm(to_axes, axis=2)
+        middle = np.where(half > 0, -np.einsum("tij,tj->ti", to_axes, after.mean), 0.0)
+        ends = middle - half, middle + half
+        return Placement(root, after.mean, axes, np.log(sd).sum(axis=1), narrow, earlier, tilt, *ends)
 
     def frame(self, nodes: int, reach: np.ndarray, tail_only: np.ndarray, moments: bool) -> Frame:
         """`reach` is in sds. A tail's integrand lies near the later mode, however far off the earlier one is."""
@@ -80,10 +91,8 @@ class Placement(NamedTuple):
         wide = np.where(tail_only, heavy * heavy / (heavy + np.abs(self.earlier)), heavy + self.tilt * moments)
         centre, near = np.where(tail_only, 0.0, self.earlier), heavy * self.narrow
         scale = _LINEAR * np.minimum(self.narrow, 1.0)
-        first, last = (
-            np.arcsinh(np.minimum(centre - wide, -near) / scale),
-            np.arcsinh(np.maximum(centre + wide, near) / scale),
-        )
+        first = np.arcsinh(np.minimum(np.minimum(centre - wide, -near), self.lowest) / scale)
+        last = np.arcsinh(np.maximum(np.maximum(centre + wide, near), self.highest) / scale)
         step = (last - first) / (nodes - 1)
         volume = self.log_determinant + np.log(scale * step).sum(axis=1)
         return Frame(self.root, self.origin, self.axes, scale, first, step, volume)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from fastresid.engine import lanes
-from fastresid.engine.grids import Normal, Placement, approximate
+from fastresid.engine.grids import Placement, approximate
 from fastresid.engine.job import Job
 from fastresid.engine.lanes import Ranges
 from fastresid.engine.layout import ranks
@@ -122,9 +122,10 @@ class Integration:
                 np.linalg.pinv(precision, rcond=0),
             )
         alone = tasks.role == MOMENTS
-        after.mean[alone], after.covariance[alone] = before.mean[alone], before.covariance[alone]
+        for later, earlier in zip(after, before, strict=True):
+            later[alone] = earlier[alone]
         z = np.column_stack([np.ones(len(start)) if x is None else x[tasks.low] for x in records.z])
-        return Placement.of(self.job, root, z, before, Normal(*after))
+        return Placement.of(self.job, root, z, before, after)
 
     def _predict(self, nodes: int, tasks: _Tasks, frames: Frame) -> np.ndarray:
         """Stores the results that pass, and returns each task's faults."""

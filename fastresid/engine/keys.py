@@ -30,14 +30,6 @@ def hash_labels(columns: Sequence[Any], n: int) -> np.ndarray:
     return total
 
 
-def _ranks(parts: Partition) -> np.ndarray:
-    """Each record's position within its part."""
-    ranks = np.arange(parts.n) - np.repeat(np.cumsum(parts.sizes) - parts.sizes, parts.sizes)
-    if parts.order is not None:
-        ranks[parts.order] = ranks.copy()
-    return ranks.view(np.uint64)
-
-
 class Keys:
     """A batch's keys. They mix the seed, the purpose, the group's labels, and a cluster's label and data.
 
@@ -51,9 +43,9 @@ class Keys:
         self._clusters = {id(factor): self._of_clusters(factor, batch.groups) for factor in batch.factors}
         if batch.factors:
             lead = batch.factors[0]
-            self._records = lead.clusters.spread(self._clusters[id(lead)]) + _ranks(lead.clusters)
+            self._records = lead.clusters.spread(self._clusters[id(lead)]) + lead.clusters.ranks().view(np.uint64)
         else:  # a record is its own cluster, labelled by its place in the group
-            place = batch.in_use(_ranks(batch.all_groups)) + np.uint64(batch.before)
+            place = batch.in_use(batch.all_groups.ranks().view(np.uint64)) + np.uint64(batch.before)
             self._records = mix(batch.groups.spread(self._groups) + place) + self._data
 
     def _of_clusters(self, factor: "Grouping", parts: Partition) -> np.ndarray:

@@ -34,12 +34,48 @@ def solve(
     eta: np.ndarray,
     effects: Sequence[Effect],
     groups: Partition,
-    climb: bool,
-    curvature: bool,
+    *,
+    climb: bool = True,
+    curvature: bool = False,
     extremes: tuple[float, float] | None = None,
 ) -> list[dict[str, np.ndarray]]:
     """What `kernels.modes.solve` gives for each factor, with clusters on the last axis. `extremes` are eta's."""
+    found = _solve_blocks(job, data, eta, effects, groups, extremes, climb=climb, curvature=curvature, search=False)
+    if "settled" not in found[0]:
+        return found
+    units = units_of([effect.clusters for effect in effects], groups)
+    in_doubt = np.zeros(units.count, bool)
+    for effect, result in zip(effects, found, strict=True):
+        in_doubt[units.at(effect.clusters.first[result["converged"] & ~result.pop("settled")])] = True
+    if not in_doubt.any():
+        return found
+    rows = np.flatnonzero(units.spread(in_doubt))
+    doubtful, places = [], []
+    for effect, result in zip(effects, found, strict=True):
+        clusters, kept = effect.clusters.only(rows)
+        z = per_record(lambda x: x[rows], effect.z)
+        doubtful.append(Effect(clusters, z, effect.root[..., kept], result["u"][:, kept]))
+        places.append(kept)
+    data, eta = per_record(lambda x: x[rows], (data, eta))
+    higher = _solve_blocks(job, data, eta, doubtful, units.only(rows)[0], climb=True, curvature=curvature, search=True)
+    for result, kept, better in zip(found, places, higher, strict=True):
+        for key, values in better.items():
+            result[key][..., kept] = values
+    return found
 
+
+def _solve_blocks(
+    job: Job,
+    data: Data,
+    eta: np.ndarray,
+    effects: Sequence[Effect],
+    groups: Partition,
+    extremes: tuple[float, float] | None = None,
+    *,
+    climb: bool,
+    curvature: bool,
+    search: bool,
+) -> list[dict[str, np.ndarray]]:
     def merit(k: int) -> tuple[bool, bool, int]:
         clusters = effects[k].clusters
         return clusters.n >= 4 * clusters.count, clusters.grouped, clusters.count
@@ -70,7 +106,7 @@ def solve(
     def run(block: Block) -> list[dict[str, np.ndarray]]:
         strips, clusters = layout.strips(block)
         records = per_record(lambda x: layout.records(block, x), (data, eta))
-        static = (job.family, job.link, layout.width, hoist, rough, climb, curvature)
+        static = (kernel.Solver(job.family, job.link, layout.width, hoist, rough, climb, search, curvature),)
         out = job.runtime.call(
             kernel.solve, static, strips, *records, [factor(block, *pair) for pair in enumerate(clusters)]
         )
@@ -145,9 +181,8 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
             eta,
             effects,
             batch.groups,
-            True,
-            want_sd and not supplied,
-            None if supplied else batch.eta_range,
+            curvature=want_sd and not supplied,
+            extremes=None if supplied else batch.eta_range,
         )
     for (k, root), result in zip(free.items(), found, strict=True):
         report_unconverged(batch, factors[k], result["converged"])
@@ -160,7 +195,9 @@ def conditional_modes(batch: Batch, want_sd: bool = False) -> Modes:
         for factor, root, modes in zip(factors, roots, b, strict=True):
             inverse = batch.cluster_roots(factor, np.linalg.pinv(np.nan_to_num(factor.root, posinf=0, neginf=0)))
             effects.append(Effect(factor.clusters, factor.z, root, _apply(inverse, modes)))
-        found = solve(job, batch.data, batch.eta, effects, batch.groups, False, True, batch.eta_range)
+        found = solve(
+            job, batch.data, batch.eta, effects, batch.groups, climb=False, curvature=True, extremes=batch.eta_range
+        )
         for factor, effect, modes, result in zip(factors, effects, b, found, strict=True):
             _doubt(batch, factor, effect, modes, result["decrement"])
     sd = np.sqrt(np.einsum("ijc,jkc,ikc->ic", roots[0], found[0]["covariance"], roots[0])) if want_sd else None

@@ -138,6 +138,13 @@ class Partition:
         """The records sorted by part; None if they already are."""
         return None if self.grouped else stable_order(self.codes)
 
+    def ranks(self) -> np.ndarray:
+        """Each record's position within its part."""
+        ranks = np.arange(self.n) - np.repeat(np.cumsum(self.sizes) - self.sizes, self.sizes)
+        if self.order is not None:
+            ranks[self.order] = ranks.copy()
+        return ranks
+
     def at(self, rows: np.ndarray) -> np.ndarray:
         """The part of some records."""
         if self.grouped and len(rows) * self.count.bit_length() < self.n:
@@ -168,6 +175,12 @@ class Partition:
 
     def max(self, values: np.ndarray) -> np.ndarray:
         return self.reduce(np.maximum, values)
+
+    def only(self, rows: np.ndarray) -> tuple["Partition", np.ndarray]:
+        """The partition of some records, and for each of its parts the number that it has here."""
+        codes = self.at(rows)
+        parts = Partition.of([pa.array(codes)], len(rows))
+        return parts, codes[parts.first]
 
     def repeated(self, times: int) -> "Partition":
         """For the records laid end to end that many times, with parts of their own each time."""

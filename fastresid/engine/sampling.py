@@ -113,15 +113,30 @@ def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, span: range) -
     return np.einsum("ijc,jdc->idc", batch.cluster_roots(factor), u)
 
 
+def _valid_predictors(batch: Batch, cluster_keys: list[np.ndarray], span: range) -> np.ndarray:
+    """(draws, records), at new effects. A cluster whose effects give an invalid mean draws them again."""
+    factors, domain = batch.factors, batch.job.link.domains.get(batch.job.family.means)
+    effects = [new_effects(batch, factor, keys, span) for factor, keys in zip(factors, cluster_keys, strict=True)]
+    for _ in range(_ATTEMPTS):
+        eta = sum(map(Grouping.shift, factors, effects), np.broadcast_to(batch.eta, (len(span), batch.n)))
+        if domain is None or not factors or not (invalid := (eta <= domain[0]) | (eta >= domain[1])).any():
+            return eta
+        cluster_keys = [draws.mix(keys) for keys in cluster_keys]
+        effects = [
+            np.where(factor.clusters.max(invalid), new_effects(batch, factor, keys, span), old)
+            for factor, keys, old in zip(factors, cluster_keys, effects, strict=True)
+        ]
+    words = "invalid mean: hardly any random effects give a valid one in {}".format
+    batch.fail(batch.reasons(np.logical_or.reduce(invalid), lambda record: words(batch.locate(record))))
+    return eta
+
+
 def new_cluster_outcomes(batch: Batch, purpose: str) -> Callable[[range], np.ndarray]:
     """A function from some draws to their outcomes, (draws, records), with random effects drawn afresh."""
     keys, data = batch.keys.records(purpose), batch.distribution
     cluster_keys = [batch.keys.clusters(factor, purpose) for factor in batch.factors]
 
     def draw(span: range) -> np.ndarray:
-        eta = np.broadcast_to(batch.eta, (len(span), batch.n))
-        for factor, own in zip(batch.factors, cluster_keys, strict=True):
-            eta = eta + factor.shift(new_effects(batch, factor, own, span))
-        return outcomes(batch.job, data, eta, keys, span)
+        return outcomes(batch.job, data, _valid_predictors(batch, cluster_keys, span), keys, span)
 
     return draw

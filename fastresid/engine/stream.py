@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from fastresid.engine.batch import Batch, Grouping
 from fastresid.engine.bind import bind
+from fastresid.engine.covariates import has_numerals
 from fastresid.engine.design import Levels, audit_levels
 from fastresid.engine.job import Job, group_parameters
 from fastresid.engine.keys import hash_labels
@@ -43,8 +44,8 @@ class NoRecords(FastresidError):
     pass
 
 
-class _OutOfOrder(Exception):
-    pass
+class CannotCut(Exception):
+    """This way of cutting the input does not suit its rows, so the next is tried."""
 
 
 class _Piece(NamedTuple):
@@ -151,7 +152,7 @@ class _Seen:
             if not np.all(keys[1:] > keys[:-1]):
                 keys.sort()
                 if np.any(keys[1:] == keys[:-1]):
-                    raise _OutOfOrder
+                    raise CannotCut
             self._keys = [keys]
         self._checked = self._count
 
@@ -195,19 +196,21 @@ def _all_clusters(batch: Batch, factor: Grouping) -> pa.Table:
 
 
 def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, T]:
+    partial = bool(piece.before or piece.unfinished)
+    if partial and any(has_numerals(piece.table[name]) for name in job.covariates):
+        raise CannotCut
     batch = bind(job, piece.table, piece.start)
     batch.before, batch.unfinished = piece.before, piece.unfinished
-    partial = bool(piece.before or piece.unfinished)
     if not piece.only and not batch.all_groups.grouped:
-        raise _OutOfOrder
+        raise CannotCut
     if partial and batch.factors and batch.n:  # spare the work that a later batch would prove wasted
         units = units_of([factor.clusters for factor in batch.factors], batch.groups)
         if units is batch.groups or not units.grouped:
-            raise _OutOfOrder
+            raise CannotCut
     bound = batch.status[0]
     result = work(batch)
     if partial and batch.status[0] != bound:
-        raise _OutOfOrder  # a group fails whole, so its other batches cannot stand
+        raise CannotCut  # a group fails whole, so its other batches cannot stand
     clusters = [_keys(_all_clusters(batch, factor)) for factor in batch.factors if partial]
     return _Trace(
         _keys(batch.labels)[bool(piece.before) :], clusters, piece.unfinished, batch.levels, batch.doubts
@@ -257,7 +260,7 @@ def run(job: Job, work: Callable[[Batch], T], finish: Callable[[Iterator[T]], R]
     constants = any(not job.estimated(name) for name in group_parameters(job.model))  # checked a group at a time
     possible = {"clusters": not constants, "groups": bool(job.by), "nowhere": True}
     for cut in filter(possible.get, job.cuts):
-        with contextlib.suppress(_OutOfOrder):
+        with contextlib.suppress(CannotCut):
             while True:
                 with contextlib.suppress(Reread), contextlib.closing(_results(job, work, cut, levels)) as results:
                     return finish(results)

@@ -47,6 +47,7 @@ class Family:
     additive: ClassVar[bool] = False  # a sum of outcomes has this distribution too, at the summed mean
     weight_power: ClassVar[float | None] = None  # a weight w multiplies the parameter by w to this power, if at all
     max_trials: ClassVar[float] = float("inf")  # for tail probabilities
+    concave: ClassVar[tuple[str, ...]] = ()  # the links under which the log density is concave in the predictor
 
     def __repr__(self) -> str:
         return self.name
@@ -75,6 +76,10 @@ class Family:
         """The part of the log density that is free of the mean. Zero for a count of 0."""
         raise NotImplementedError
 
+    def ceiling(self, d: Data) -> Any:
+        """A value that `log_ratio` exceeds at no mean. The default rests on a deviance, or on a probability's 1."""
+        return 0.0 if self.has_deviance else -self.log_constant(d)
+
     def tail(self, m: Mean, d: Data) -> tails.Tail:
         raise NotImplementedError
 
@@ -97,10 +102,23 @@ def _log_ratio_jvp(family: Family, primals: Any, tangents: Any) -> tuple[Array, 
 
 def log_likelihood(family: Family, m: Mean, d: Data) -> Array:
     """Of each record, zero inflation and weights included, up to terms free of the mean. It has slopes in that only."""
-    value = _log_ratio(family, m, d)
+    return _inflated_and_weighted(_log_ratio(family, m, d), d)
+
+
+def _inflated_and_weighted(value: Array, d: Data) -> Array:
     if d.zero is not None:
         value = jnp.where(d.y == 0, log_add(log(d.zero / (1 - d.zero)), value), value)
     return value if d.weights is None else d.weights * value
+
+
+def likelihood_ceiling(family: Family, d: Data) -> Array:
+    """A value that `log_likelihood` exceeds at no mean."""
+    return _inflated_and_weighted(jnp.asarray(family.ceiling(d), d.y.dtype), d)
+
+
+def has_one_mode(family: Family, link: Link, d: Data) -> bool:
+    """Whether every posterior of the random effects is sure to have a single mode."""
+    return link.name in family.concave and d.zero is None
 
 
 def is_linear_gaussian(family: Family, link: Link) -> bool:
@@ -139,6 +157,7 @@ def _share(a: Any, b: Any) -> Mean:
 class Gaussian(Family):
     name, means, parameter, link, discrete = "gaussian", REAL, "sigma", "identity", False
     weight_power = -0.5
+    concave = ("identity",)
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return d.scale * d.scale * jnp.ones_like(mu)
@@ -158,6 +177,7 @@ class Gaussian(Family):
 
 class Binomial(Family):
     name, means, link = "binomial", UNIT, "logit"
+    concave = ("logit", "probit", "cloglog", "log", "identity")
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu * comp / d.n
@@ -185,6 +205,7 @@ class Binomial(Family):
 class Poisson(Family):
     name, means = "poisson", POSITIVE
     additive = True
+    concave = ("log", "identity")
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu
@@ -204,6 +225,7 @@ class Poisson(Family):
 
 class NegativeBinomial2(Family):
     name, means, parameter = "nbinom2", POSITIVE, "theta"
+    concave = ("log",)
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu + mu * mu / d.scale
@@ -257,6 +279,7 @@ class NegativeBinomial1(Family):
 class Gamma(Family):
     name, means, parameter, link, discrete = "gamma", POSITIVE, "shape", None, False
     weight_power = 1.0
+    concave = ("log", "inverse")
 
     def variance(self, mu: Array, comp: Array, d: Data) -> Array:
         return mu * mu / d.scale
@@ -302,6 +325,9 @@ class Beta(Family):
 
     def log_constant(self, d: Data) -> Any:
         return -log(d.y * (1 - d.y))
+
+    def ceiling(self, d: Data) -> Any:
+        return 0.5 * log(d.scale / 4) - LOG_ROOT_2PI
 
     def tail(self, m: Mean, d: Data) -> tails.Tail:
         lower, ratio = tails.beta_tail(*_shapes(m, d), d.y, 1 - d.y)

@@ -34,6 +34,7 @@ class Link:
     name: ClassVar[str]
     uses_exp: ClassVar[bool] = False  # the mean is rational in exp(eta), which loops can then compute once
     bends: ClassVar[bool] = False  # the mean changes shape within a unit of eta, whatever the outcome's scale
+    monotone: ClassVar[bool] = True
     integrated: ClassVar[bool] = False  # its moments are those of a probability, and dear enough to tabulate
     domains: ClassVar[dict[Range, Range]] = {}  # for a range of means, the predictors that give it, if not all do
 
@@ -166,6 +167,7 @@ class Cloglog(Link):
 
 class Inverse(Link):
     name = "inverse"
+    monotone = False
     domains: ClassVar = {POSITIVE: POSITIVE, UNIT: (1.0, math.inf)}
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
@@ -191,6 +193,7 @@ class Inverse(Link):
 
 class Sqrt(Link):
     name = "sqrt"
+    monotone = False
     domains: ClassVar = {UNIT: (-1.0, 1.0)}
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:

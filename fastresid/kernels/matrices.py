@@ -33,3 +33,12 @@ def inverse(a: Array) -> Array:
         column = jnp.where(here, -1.0, a[k])
         a = jnp.where(here[None] | here[:, None], 0.0, a) - column[None] * column[:, None] * pivot
     return -a
+
+
+def cholesky(a: Array) -> Array:
+    """The lower factor of positive definite matrices."""
+    columns = []
+    for k in range(len(a)):
+        columns.append(a[:, k] / jnp.sqrt(jnp.maximum(a[k, k], jnp.finfo(a.dtype).tiny)))
+        a = a - columns[k][:, None] * columns[k][None]
+    return jnp.stack(columns, axis=1)

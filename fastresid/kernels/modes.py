@@ -3,14 +3,15 @@
 Each unit of clusters has its own step length and stops on its own, so its result does not depend on its neighbours.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels import matrices, segments
+from fastresid.kernels import matrices, search, segments
 from fastresid.kernels.elementary import log1p
-from fastresid.kernels.families import Data, Family, is_linear_gaussian
+from fastresid.kernels.families import Data, Family, has_one_mode, is_linear_gaussian
 from fastresid.kernels.links import Link
 from fastresid.kernels.posterior import Effects, Factor, Posterior
 
@@ -67,46 +68,59 @@ def _climb(post: Posterior, u: Effects, rough: bool = False) -> tuple[Effects, A
 
 
 def _rough_start(post: Posterior, u: Effects) -> Effects:
-    """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it.
-
-    A cheaper guess could lead a cluster with two modes to the other one. So could this, under a very wide prior.
-    """
+    """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it."""
     (found,), done = _climb(post.in_float32(), [u[0].astype(jnp.float32)], True)
-    narrow = jnp.abs(post.factors[0].root).max(axis=(0, 1)) < 10
+    narrow = jnp.abs(post.factors[0].root).max(axis=(0, 1)) < 10  # else float32 may stop far from the mode
     return [jnp.where(done & narrow, found.astype(jnp.float64), u[0])]
 
 
-def solve(
-    family: Family,
-    link: Link,
-    width: int,
-    hoist: bool,
-    rough: bool,
-    climb: bool,
-    curvature: bool,
-    strips: Array,
-    d: Data,
-    eta: Array,
-    factors: list[Factor],
-) -> list[dict[str, Array]]:
-    """For each factor: `u` and `converged` if `climb`; `covariance` of u and the Newton `decrement` if `curvature`."""
+class Solver(NamedTuple):
+    """What `solve` is compiled for."""
+
+    family: Family
+    link: Link
+    width: int  # of a strip
+    hoist: bool  # exp(eta) may be taken once, outside the steps
+    rough: bool  # start in float32
+    climb: bool  # find a mode; otherwise stay at the start
+    search: bool  # the start is a mode: look for a higher one
+    curvature: bool  # also give the posterior's shape there
+
+
+def solve(solver: Solver, strips: Array, d: Data, eta: Array, factors: list[Factor]) -> list[dict[str, Array]]:
+    """For each factor, with a value for each cluster:
+
+    After a climb, `u` and `converged`; and where the posterior may have several modes, whether u is `settled`.
+    With `curvature`, the `covariance` of u and the Newton `decrement`; and where it may have several modes, its `depth`
+    below the height that no mode can exceed.
+    """
     per_record = [(f.z, f.cluster if f.cluster.shape == eta.shape else None) for f in factors]
-    (d, eta, per_record), real = segments.in_strips(strips, width, (d, eta, per_record))
+    (d, eta, per_record), real = segments.in_strips(strips, solver.width, (d, eta, per_record))
     factors = [
         f._replace(z=z, cluster=f.cluster if c is None else c) for f, (z, c) in zip(factors, per_record, strict=True)
     ]
-    post = Posterior(family, link, hoist, d, eta, real, factors)
+    post = Posterior(solver.family, solver.link, solver.hoist, d, eta, real, factors)
+    one_mode, rough = has_one_mode(solver.family, solver.link, d), solver.rough and len(factors) == 1
     u = [jnp.zeros(f.root.shape[1:]) if f.start is None else f.start for f in factors]
     out: list[dict[str, Array]] = [{} for _ in factors]
-    if climb:
-        if sum(len(f.z) for f in factors) == 1 and is_linear_gaussian(family, link):  # one Newton step is exact
-            u = [u[0] + post.newton(*post.derivatives(u), real)[0]]
+    if solver.climb:
+        if solver.search:
+            u, done = search.highest(post, u, functools.partial(_climb, post))
+        elif sum(len(f.z) for f in factors) == 1 and is_linear_gaussian(solver.family, solver.link):
+            u = [u[0] + post.newton(*post.derivatives(u), real)[0]]  # one Newton step is exact
             done = jnp.isfinite(post.dot(u, u))
         else:
-            u, done = _climb(post, _rough_start(post, u) if rough and len(factors) == 1 else u)
+            u, done = _climb(post, _rough_start(post, u) if rough else u)
         out = [{"u": part, "converged": ok} for part, ok in zip(u, post.each(done), strict=True)]
-    if curvature:
+        if not (one_mode or solver.search):
+            quick, start = (post.in_float32(), [u[0].astype(jnp.float32)]) if rough else (post, u)
+            for result, cleared in zip(out, search.settled(quick, start, hurry=rough), strict=True):
+                result["settled"] = cleared
+    if solver.curvature:
         for result, gradient, precision in zip(out, *post.derivatives(u)[:2], strict=True):
             result["covariance"] = matrices.inverse(precision)
             result["decrement"] = matrices.dot(gradient, matrices.times(result["covariance"], gradient))
+        if solver.climb and not one_mode:
+            for result, depth in zip(out, post.each(-post.height(u)), strict=True):
+                result["depth"] = depth
     return out

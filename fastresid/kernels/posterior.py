@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from fastresid.kernels import matrices, segments
 from fastresid.kernels.elementary import exp
-from fastresid.kernels.families import Data, Family, log_likelihood
+from fastresid.kernels.families import Data, Family, likelihood_ceiling, log_likelihood
 from fastresid.kernels.links import Link
 
 HOIST_LIMIT = math.log(1e130)  # exp(eta) exp(b) is exact enough and cannot overflow while |eta| stays below this
@@ -61,14 +61,38 @@ class Posterior:
         ]
         return sum(parts[1:], parts[0])
 
-    def scores(self, u: Effects) -> tuple[Array, Array]:
-        """Each record's score and observed information in its predictor."""
+    def _predictor(self, u: Effects) -> tuple[Array, Array | None]:
+        """Of each record, and its exponential if that is hoisted."""
         eta, exp_eta = self.eta + self.shift(u), None
         eta = eta if self.exp_eta is not None else segments.apart(eta, self.never)
         if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
             f = self.factors[0]
             exp_b = segments.apart(exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
             exp_eta = self.exp_eta * segments.apart(segments.take(exp_b, f.cluster), self.never)
+        return eta, exp_eta
+
+    def shortfalls(self, u: Effects) -> Array:
+        """How far each record's log-likelihood lies below its ceiling; infinite at an invalid mean."""
+        eta, exp_eta = self._predictor(u)
+        gap = likelihood_ceiling(self.family, self.d) - log_likelihood(
+            self.family, self.link.mean(eta, exp_eta), self.d
+        )
+        margin = self.link.margin(eta, self.family.means)
+        gap = jnp.where(jnp.isnan(gap) if margin is None else jnp.isnan(gap) | (margin <= 0), jnp.inf, gap)
+        return segments.apart(jnp.where(self.real, jnp.maximum(gap, 0.0), 0.0), self.never)
+
+    def by_cluster(self, k: int, *values: Array) -> list[Array]:
+        """Each array's sums over the clusters of factor k."""
+        return segments.sums(values, self.factors[k].cluster, self.factors[k].root.shape[-1])
+
+    def height(self, u: Effects) -> Array:
+        """Each unit's log posterior, less a constant."""
+        (total,), unit = self.by_cluster(0, self.shortfalls(u)), self.factors[0].unit
+        return -self.dot(u, u) / 2 - (total if unit is None else segments.scatter_add(total, unit, self.units))
+
+    def scores(self, u: Effects) -> tuple[Array, Array]:
+        """Each record's score and observed information in its predictor."""
+        eta, exp_eta = self._predictor(u)
         one = jnp.ones_like(eta)
 
         def score(x: Array) -> Array:

@@ -15,11 +15,12 @@ from jax import Array, lax
 
 from fastresid.kernels import matrices
 from fastresid.kernels.elementary import exp, log, once
-from fastresid.kernels.families import Data, Family, log_likelihood
+from fastresid.kernels.families import Data, Family, has_one_mode, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
 
 COARSE, NARROW = 1, 2
+_UNSEEN = 30.0  # a node this far below the highest, in logarithms, adds nothing to any integral
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
 
 
@@ -103,23 +104,34 @@ class _Grid:
         value, margin = finite(log_likelihood(family, m, r.d)), link.margin(eta, family.means)
         return value if margin is None else jnp.where(margin > 0, value, FLOOR)
 
-    def _coarseness(self, log_weight: Array, eta: Array) -> Array:
+    def _coarseness(self, log_weight: Array, eta: Array, d: Data) -> Array:
         """For each node off the faces, a bound on the trapezoid rule's relative error there.
 
         A bump whose logarithm has second difference c is summed with error 2 exp(-2 pi^2 / c), which (c / 6)^7
-        exceeds. Where the link bends, the squared step in eta counts as curvature too.
+        exceeds. Where the link bends, the squared step in eta counts as curvature too. Where there may be several
+        modes, a node higher than its neighbours may stand on the flank of a far higher peak, and its error is raised
+        to match.
         """
         edge, worst = self.strides[-1], jnp.zeros((), log_weight.dtype)
         # Lanes laid end to end make one long loop. Only on a face do neighbours then belong to another lane or row.
         log_weight, eta = (jnp.concatenate([x[0, :edge], x.ravel(), x[0, :edge]]) for x in (log_weight, eta))
+        is_peak, hidden = jnp.bool_(True), jnp.zeros_like(worst)
         for stride in self.strides:
             back, here, on = (slice(edge + k, len(eta) - edge + k) for k in (-stride, 0, stride))
             c = jnp.abs(log_weight[back] + log_weight[on] - 2 * log_weight[here])
+            is_peak &= (log_weight[here] > log_weight[back]) & (log_weight[here] > log_weight[on])
+            hidden += c / 4
             if self.rule.link.bends:
                 step = jnp.abs(eta[on] - eta[back]) / 2
                 c = jnp.where((jnp.abs(eta[here]) < 12 + step) & (step * step > c), step * step, c)
             worst = jnp.where(c > worst, c, worst)
-        return once(jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7).reshape(-1, self.size)
+        error = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
+        if not has_one_mode(self.rule.family, self.rule.link, d):
+            # Such a node's own weight may have underflowed. Infinity times zero is no number, and so a fault too.
+            grave = is_peak & (worst >= 6) & (log_weight[here] + hidden > -_UNSEEN) & (log_weight[here] < -_UNSEEN)
+            error = jnp.where(grave, jnp.inf, error * exp(jnp.where(is_peak, jnp.minimum(hidden, _UNSEEN), 0.0)))
+            error = jnp.where(self.faces, 0.0, error.reshape(-1, self.size))
+        return once(error).reshape(-1, self.size)
 
     def _faults(self, integrand: Array, total: Array, coarseness: Array, tolerance: tuple[float, float]) -> Array:
         """COARSE if the rule's error may be too large, and NARROW if too much of the integral lies on the faces."""
@@ -138,7 +150,7 @@ class _Grid:
         centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
         weight, rough_eta = exp(centred), eta.astype(dtype)
         total = weight.sum(axis=1, dtype=top.dtype)  # in float32 the order of a sum, and so the block, would show
-        coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
+        coarseness, tolerance = self._coarseness(centred, rough_eta, r.d), _STRICT if "moments" in wanted else _LOOSE
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
         margin = self.rule.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
@@ -169,8 +181,13 @@ class _Grid:
             out["log_tail"] = log(smaller) + (shift + family.log_constant(r.d))[:, 0]
             tail = jnp.where(out["is_lower"][:, None], lower, upper)
             # Halfway down a step, the logarithm of a CDF bends only 2 / pi as sharply as the step is steep.
-            sharpened = 1.8 * jnp.maximum(log(tail), -1e30) - 0.8 * centred
-            faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta), _LOOSE)
+            # Far below the step it is steep but smooth, and is flattened so that uneven nodes do not see a bend.
+            log_tail = jnp.maximum(log(tail), -1e30)
+            log_cdf = jnp.minimum(
+                log_tail - centred + (shift + family.log_constant(r.d) - top[:, None]).astype(dtype), 0
+            )
+            sharpened = log_tail + 0.85 * log_cdf / (1 - log_cdf * (1 / 60))
+            faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta, r.d), _LOOSE)
             out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
         return out
 

@@ -91,7 +91,7 @@ def from_integrals(family: Family, kinds: tuple[str, ...], d: Data, sums: dict[s
 
 
 def means(family: Family, link: Link, eta: Array) -> tuple[Array, Array | None]:
-    """The mean, and its complement if a probability. A draw past the valid means, one in 1e10, stays at the edge."""
+    """The mean, and its complement if a probability. An invalid one, whose group fails, stays at the edge."""
     m = link.mean(eta)
     mu, comp = (jnp.clip(x, *family.means) for x in (m.mu, m.comp))
     return mu, comp if family.means == UNIT else None

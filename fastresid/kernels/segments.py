@@ -50,6 +50,13 @@ def sums(values: Sequence[Array], cluster: Array, count: int) -> list[Array]:
     return [part for pair in pairs for part in (pair.real, pair.imag)] + [total(x) for x in values[2 * len(pairs) :]]
 
 
+def largest(values: Array, cluster: Array, count: int) -> Array:
+    """As `sums`, but the maximum of values that are not negative."""
+    values = functools.reduce(jnp.maximum, values) if cluster.ndim == 1 else values
+    into = jnp.zeros(count, values.dtype).at[cluster.ravel()]
+    return into.max(values.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Array, *args: Any) -> Any:
     """An elementwise kernel over the first n records of a block, a tile at a time.
 

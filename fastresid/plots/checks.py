@@ -24,6 +24,8 @@ from fastresid.plots.panels import by_level, explain_density, residual_panel
 from fastresid.plots.report import write_report
 from fastresid.plots.style import BLUE, INK, ORANGE, VERMILION, grid, limits, short, styled
 
+_TIE = 2e-5  # twice the relative accuracy of a held-out mean
+
 
 def _ranks(n: int) -> np.ndarray:
     """All of few records; of many, every one in the far tails and a thinning selection between."""
@@ -82,12 +84,24 @@ def quantiles(found: Displays) -> Figure:
     return figure
 
 
+def _bin_edges(means: np.ndarray, bins: int) -> np.ndarray:
+    """Quantiles, each raised a little to where fewest means lie near it.
+
+    Tied means must share a bin, even if they differ by the quadrature's error, because that error follows the outcome.
+    """
+    means = np.sort(means)
+    edges = means[np.arange(1, bins) * len(means) // bins, None]
+    slack = _TIE * np.abs(edges)
+    places = edges + 2 * slack * np.arange(1, 9)
+    crowding = np.searchsorted(means, places + slack) - np.searchsorted(means, places - slack)
+    return np.sort(places[np.arange(bins - 1), crowding.argmin(axis=1)])
+
+
 @styled
 def binned(found: Displays) -> Figure:
     mean, response, pearson = found.numbers("mean", "response", "pearson")
     bins = int(np.clip(np.sqrt(len(mean)) / 1.5, 2, 50))
-    # Equal means share a bin, so that the order of rows cannot pass for a pattern.
-    which = np.searchsorted(np.quantile(mean, np.arange(1, bins) / bins), mean)
+    which = np.searchsorted(_bin_edges(mean, bins), mean)
     variance = np.divide(response, pearson, out=np.zeros_like(response), where=pearson != 0) ** 2
     n = np.bincount(which)
     x, y, spread = (np.bincount(which, values)[n > 0] / n[n > 0] for values in (mean, response, variance))
@@ -187,7 +201,9 @@ def write_check_report(path: str | os.PathLike[str], checker: Checker, checked: 
     random = ", ".join(f"{block.cluster} ({', '.join(block.terms)})" for block in job.model.random) or "none"
     facts = {"Model": f"{job.family} outcome {job.model.outcome}, {job.link} link", "Random effects": random}
     if job.by:
-        facts["Groups"] = f"{len(table) // len(checker.targets):,} by {', '.join(job.by)}; the figures pool them"
+        groups, empty = len(table) // len(checker.checks), len(reading.untested(table, job.by))
+        facts["Groups"] = f"{groups:,} by {', '.join(job.by)}, of which {groups - empty:,} have results"
+        facts["Groups"] += "; the figures pool them"
     facts |= {f"Target {name}": TARGETS[name] for name in table["target"].unique().to_pylist()}
     facts["Random numbers"] = f"seed {job.seed}; {checker.draws:,} draws where there is no exact reference"
     notes = [*reading.leads(table), *reading.CAUTIONS, reading.outlier_note(table, 0)]
