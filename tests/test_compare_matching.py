@@ -31,18 +31,23 @@ def test_without_flags_unscored_rows_or_else_doses_are_left_out(tmp_path):
     scored = nonmem(tmp_path / "tab", fit([0, 4, 5, -3], [9, 4, 6, 0.98], RES=[0, 0, -1, 0], CWRES=[0, 0.1, -1, 0]))
     result = compare(scored, fit([0, 4, 5, None], [9, 4, 6, 1], AMT=[100, 0, None, 0]))
     assert result.summary["rmse"].to_pylist() == approx([0.5**0.5] * 2)
-    assert result.left_out["n_rows"].to_pylist() == [2, 1, 1]
-    assert "2 not scored" in result.notes[0]
+    assert result.left_out["n_rows"].to_pylist() == [1, 1, 1, 1]
+    assert "1 not scored (outcome and residuals all 0); 1 given no residual" in result.notes[0]
 
 
 def test_outside_nonmem_a_perfect_prediction_is_kept():
     assert count(fit([0, 8, 4], [3, 8, 3], RES=[0, 0, 1])) == 2
 
 
-def test_doubtful_nonmem_tables_warn(tmp_path):
-    with pytest.warns(fr.FastresidWarning, match="dose rows count as observations"):
-        compare(nonmem(tmp_path / "bare", fit([0, 2], [1, 1])))
-    with pytest.warns(fr.FastresidWarning, match="1 observations whose RES is 0.*--censored"):
+def test_doubtful_nonmem_tables_are_refused(tmp_path):
+    bare = nonmem(tmp_path / "bare", fit([0, 2], [1, 1]))
+    with refused("may be a dose.*Add MDV"):
+        compare(bare)
+    assert count(bare, fit([0, 2], [1, 1], MDV=[0, 0])) == 2
+    assert count(bare, fit([0, 2], [1, 1], MDV=[1, 0]), match="common") == 1
+    with refused("may be a dose"):
+        compare(nonmem(tmp_path / "logs", fit([-30, 1, -30, 2, -30, 3], [1] * 6, ID=[1, 1, 2, 2, 3, 3])))
+    with refused("1 observations with residuals of 0.*--censored"):
         compare(nonmem(tmp_path / "m3", fit([5, 2], [0.9, 1], MDV=[0, 0], RES=[0, 1])))
 
 
@@ -152,6 +157,7 @@ def test_an_endpoint_that_one_candidate_lacks_is_dropped_in_sight():
     result = compare(table, rows_of(table, [0]), match="common")
     assert result.dropped["endpoint"].to_pylist() == [2]
     assert "1 not in every candidate" in result.notes[0]
+    assert "No record of endpoint 2" in result.notes[-1]
 
 
 def test_one_endpoint_may_have_another_compartment_in_each_model():

@@ -193,11 +193,16 @@ def test_command(cli, tmp_path):
     assert (tmp_path / "vpc.html").read_text("utf-8").count("<img") == 2
 
 
-def test_predictions_of_another_model_are_pointed_out():
+def test_the_simulated_model_corrects_both_sides():
+    def largest(observed, simulated):
+        return fr.vpc(observed, simulated, bins=1, percentiles=[100], prediction_corrected=True).table["observed"][0]
+
     simulated = replicates(TWO, [[1, 2], [3, 4]], PRED=[1, 3] * 2)
     assert not fr.vpc(TWO | {"PRED": [1, 3.0001]}, simulated, prediction_corrected=True).notes
-    with pytest.warns(fr.FastresidWarning, match="different models"):
-        fr.vpc(TWO | {"PRED": [3, 1]}, simulated, prediction_corrected=True)
+    assert largest(TWO | {"PRED": [3, 1]}, simulated).as_py() == 10
+    varied = simulated | {"PRED": [1.5, 2.5, 0.5, 3.5]}
+    assert largest(TWO | {"PRED": [3, 1]}, varied).as_py() == 12
+    assert largest(TWO, varied).as_py() == 10
 
 
 @pytest.mark.parametrize("check", [fr.vpc, fr.npde])

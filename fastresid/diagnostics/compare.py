@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
-from fastresid.errors import FastresidError, choose, names
+from fastresid.errors import FastresidError, choose, listing, names
 from fastresid.io.nonmem import open_table
 from fastresid.nlme import scores
 from fastresid.nlme.block import Block, by_endpoint, pick_endpoint, rescaled
@@ -22,7 +22,9 @@ from fastresid.nlme.keys import Key, endpoint_columns
 from fastresid.nlme.matching import check_agreement, match_records, names_in
 from fastresid.nlme.normalised import has_error_model, normalised
 from fastresid.nlme.records import Records, check_censoring, holder_of
+from fastresid.nlme.repeats import refuse_hidden_endpoints
 from fastresid.nlme.tables import beside, stacked
+from fastresid.nlme.zeros import refuse_doubts, refuse_possible_doses
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +54,7 @@ def compare(
     scale: "linear" or "log".
     key: columns that identify a record, in place of subject, time, endpoint and occurrence.
     stratify: columns whose combinations each get their own rows in `strata`.
-    censored: a column that marks censored records, besides CENS and BLQ; or COLUMN=VALUE.
+    censored: a column that marks censored records, besides CENS, BLQ, BQL and censored; or COLUMN=VALUE.
     lloq: outcomes below this number, or this column, are censored.
     units, time_units: for the labels.
     """
@@ -116,6 +118,10 @@ class Comparison:
         self._matched = matched = match_records(tables, self._key, intersect=intersect)
         if self._key:
             check_agreement(matched.common, self._key, strata)
+        refuse_possible_doses(matched.common)
+        for table, dropped in zip(matched.common, matched.dropped, strict=True):
+            refuse_doubts(table, dropped)
+        refuse_hidden_endpoints(tables, self._endpoints)
         self.blocks = [
             Block([t.take(index) for t in matched.common], targets, scale, label, self._endpoints, units, time_units)
             for label, index in by_endpoint(matched.common, self._endpoints)
@@ -237,6 +243,14 @@ class Comparison:
             "Residual": "observed minus predicted" + ", as proportions" * ("trials" in first.tables[0].roles),
         }
 
+    def _unscored_endpoints(self) -> list[str]:
+        """Those whose records are all censored or dropped."""
+        seen: dict[str, None] = {}
+        for table, common, column in zip(self._tables, self._matched.common, self._endpoints, strict=True):
+            if column and common.n < table.n:
+                seen |= dict.fromkeys(label_text(table.labels(column).unique().drop_null()).to_pylist())
+        return [label for label in seen if all(label != block.endpoint for block in self.blocks)]
+
     @functools.cached_property
     def notes(self) -> list[str]:
         """What a reader of the numbers must know."""
@@ -249,11 +263,13 @@ class Comparison:
             )
         for table in self._tables:
             counts = [f"{r['n_rows']:,} {r['reason']}" for r in self.left_out.to_pylist() if r["model"] == table.name]
-            notes += [f"Rows left out of {table.name}: {'; '.join(counts)}."] * bool(counts) + table.notes
+            notes += ([f"Rows left out of {table.name}: {'; '.join(counts)}."] if counts else []) + table.notes
             if table.candidate.scale == "log" and self.scale == "linear":
                 notes.append(f"{table.name} was exponentiated, which makes its predictions medians and not means.")
             if has_error_model(table.candidate) and not individual:
                 notes.append(f"The error model of {table.name} is unused: it describes individual predictions only.")
+        if unscored := self._unscored_endpoints():
+            notes.append(f"No record of endpoint {listing(unscored)} is left to compare, so it has no scores.")
         return notes
 
     def shown(self) -> dict[str, pa.Table]:

@@ -15,7 +15,7 @@ from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
 from fastresid.engine.resources import memory_limit, whole_number
 from fastresid.engine.runtime import Runtime
-from fastresid.errors import FailedGroupsWarning, names
+from fastresid.errors import FailedGroupsWarning, FastresidError, names
 from fastresid.kernels.npde import ranks
 from fastresid.memory import pooled
 from fastresid.nlme.block import by_endpoint, pick_endpoint
@@ -25,6 +25,7 @@ from fastresid.nlme.keys import Key, endpoint_columns
 from fastresid.nlme.normality import normality_tests
 from fastresid.nlme.observed import read_observed, reading_notes
 from fastresid.nlme.records import Records
+from fastresid.nlme.repeats import refuse_hidden_endpoints
 from fastresid.nlme.simulations import Simulations
 from fastresid.nlme.tables import beside
 
@@ -65,6 +66,9 @@ def npde(
     seed, runtime = whole_number("seed", seed, 0, 2**63 - 1), Runtime(device, threads)
     records, limits = read_observed(observed, censored, lloq, encoding)
     subjects = _subjects(records)
+    refuse_hidden_endpoints([records], endpoint_columns([records]))
+    if records.is_censored().all():
+        raise FastresidError(f"Every observation of {records.name} is censored, so none can be checked. Check --lloq.")
     simulations = Simulations(
         table_name(simulated, "the simulations"), candidate(simulated), records, names(key), encoding
     )
@@ -177,7 +181,7 @@ class Npde:
             for c in names(filter(None, (records.roles["subject"], time, endpoint, *simulations.keys)))
         }
         keys[records.roles["subject"]] = records.subjects()
-        censored = records.is_censored()
+        self._censored = censored = records.is_censored()
         quantile = special.ndtri(np.clip(np.arange(count + 1), 0.5, count - 0.5) / count)
         results = {
             "observed": pa.array(records.outcome(), mask=censored),
@@ -205,6 +209,7 @@ class Npde:
                 "so the tests reject too often. More replicates mend that."
             )
         if singular.any():
+            self.facts["Records"] += f"; {singular.sum():,} of the observations have no NPDE"
             failed = subjects.first[singular[subjects.first]]
             reason = f"{SINGULAR}: use more replicates than a subject has observations, simulated with residual error"
             labels = label_text(records.subjects().take(failed)).to_pylist()
@@ -218,6 +223,8 @@ class Npde:
         rows, values = [], self.table["npde"].to_numpy()
         for endpoint, own in self._parts.items():
             used = np.flatnonzero(~self._singular) if own is None else own[~self._singular[own]]
+            if self._censored[used].all():  # draws from the model would pass any test of it
+                used = used[:0]
             found = normality_tests(values[used], self._below[used], self.replicates)
             rows += [({} if endpoint is None else {"endpoint": endpoint}) | row for row in found]
         return pa.Table.from_pylist(rows)

@@ -1,14 +1,13 @@
 """Visual predictive checks: observed percentiles against the spread of simulated ones."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastresid.errors import FastresidError, FastresidWarning, names
+from fastresid.errors import FastresidError, names
 from fastresid.nlme.bins import Cells, bin_edges, percentiles_of_sorted
 from fastresid.nlme.block import by_endpoint, pick_endpoint
 from fastresid.nlme.candidate import Candidate, finite, named, table_name
@@ -16,6 +15,7 @@ from fastresid.nlme.columns import missing
 from fastresid.nlme.keys import endpoint_columns
 from fastresid.nlme.observed import read_observed, reading_notes
 from fastresid.nlme.records import Records
+from fastresid.nlme.repeats import refuse_hidden_endpoints
 from fastresid.nlme.simulations import Batch, Simulations
 from fastresid.nlme.tables import beside
 
@@ -66,6 +66,7 @@ def vpc(
     if (x := x or records.roles.get("time")) is None:
         raise missing(records.source, "time", "time")
     (endpoint,) = endpoint_columns([records])
+    refuse_hidden_endpoints([records], [endpoint], names(stratify))
     labels = {"endpoint": records.labels(endpoint)} if endpoint and list(by_endpoint([records], [endpoint])) else {}
     labels |= {name: records.labels(name) for name in names(stratify) if name != endpoint}
     cells = Cells(records.complete(x), bin_edges(records.complete(x), bins), labels, endpoint is not None)
@@ -120,6 +121,10 @@ class Vpc:
         }
         outside = self.table["outside"].drop_null().to_numpy()
         self.facts["Outside"] = f"{outside.sum():,} of {len(outside):,} observed statistics lie outside their bands"
+        if lacking := self.table["outside"].null_count:
+            self.facts["Outside"] += f"; {lacking:,} more could not be computed"
+            total = len(self.numbers) * cells.count * len(shares)
+            self.notes.append(f"{lacking:,} of {total:,} observed percentiles are below the limit, and not checked.")
         if corrected:
             self.facts["Correction"] = "each outcome is scaled by its bin's median PRED over its own PRED"
         if limits is not None:
@@ -182,18 +187,23 @@ class Vpc:
     def _typical(self, simulations: Simulations) -> np.ndarray:
         """The PRED that corrects the observations. It belongs to a model, so several candidates each bring theirs."""
         records = self._records
+        first = simulations.first_predictions() if "typical" in simulations.roles else None
         if self._alone and "typical" in records.roles:
             typical = records.complete(records.roles["typical"])
-            if "typical" in simulations.roles and not np.allclose(
-                simulations.first_prediction(), typical, 1e-2, 1e-2 * np.abs(typical).mean()
+            # Replicates whose PRED differ vary the estimates, and only the observed table has the fitted ones.
+            if (
+                first is not None
+                and np.array_equal(first[0], first[-1])
+                and not np.allclose(first[0], typical, 1e-3, 0)
             ):
+                typical = first[0]
                 self.notes.append(
-                    f"The PRED of {records.name} is not that of {simulations.name}, and each is corrected by its own. "
-                    "Unless the replicates vary the estimates, they are of different models, and the check is unfair."
+                    f"The PRED of {records.name} is not that of {simulations.name}, the model being checked. "
+                    f"The PRED of {simulations.name} corrects both."
                 )
-                warnings.warn(self.notes[-1], FastresidWarning, stacklevel=2)
-        elif "typical" in simulations.roles:
-            typical = simulations.first_prediction()
+        elif first is not None:
+            # Where the replicates vary the estimates, no one of them speaks for the model.
+            typical = first[0] if np.array_equal(first[0], first[-1]) else simulations.mean_prediction()
         else:
             raise missing(simulations.source, "population", "population prediction (PRED) to correct by")
         if records.candidate.scale == "linear" and (zeros := np.count_nonzero(typical[self.cells.inside] == 0)):

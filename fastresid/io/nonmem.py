@@ -83,24 +83,24 @@ class NonmemSource(Source):
         self.path, self.description = path, str(path)
         self.titled = bool(head) and head[0].startswith(_TITLE)
         head = head[self.titled :]
-        self._labels = head.pop(0) if head and not _is_data(head[0]) else b""
+        self._label_line = head.pop(0) if head and not _is_data(head[0]) else b""
         if not head or not _is_data(head[0]):
             raise FastresidError(f"{path} has no rows of numbers under its labels. Check that the run finished.")
-        if max(len(head[0]), len(self._labels)) > MAX_LINE:
+        if max(len(head[0]), len(self._label_line)) > MAX_LINE:
             raise self._too_long()
         cells = _fields(head[0])
         self._separator = "," if b"," in head[0] else "\t" if b"\t" in head[0] else " "
         try:
-            self._all = list(labels or (field.decode(encoding or "utf-8") for field in _fields(self._labels)))
+            self.labels = list(labels or (field.decode(encoding or "utf-8") for field in _fields(self._label_line)))
         except (UnicodeError, LookupError) as error:
             raise FastresidError(f"Cannot read the labels of {path}: {error}. Give its --encoding.") from None
-        if len(self._all) != len(cells):
+        if len(self.labels) != len(cells):
             raise FastresidError(
-                f"{path} has {len(cells)} columns and {len(self._all) or 'no'} labels. "
+                f"{path} has {len(cells)} columns and {len(self.labels) or 'no'} labels. "
                 "Name each column in order, with --labels."
             )
-        self.names = list(dict.fromkeys(self._all))  # NONMEM appends DV, PRED, RES and WRES even if they are listed
-        printed = zip(self._all[::-1], map(_FORTRAN.fullmatch, cells[::-1]), strict=True)
+        self.names = list(dict.fromkeys(self.labels))  # NONMEM appends DV, PRED, RES and WRES even if they are listed
+        printed = zip(self.labels[::-1], map(_FORTRAN.fullmatch, cells[::-1]), strict=True)
         self.digits = {name: len(match[1]) + 1 for name, match in printed if match}  # significant ones
 
     def _too_long(self) -> FastresidError:
@@ -118,13 +118,13 @@ class NonmemSource(Source):
                 if len(rest := block[end:]) > MAX_LINE:
                     raise self._too_long()
                 runs, start, view = [], 0, memoryview(block)
-                ahead = {line: _find(block, line, 0) for line in (_TITLE, self._labels) if line}
+                ahead = {line: _find(block, line, 0) for line in (_TITLE, self._label_line) if line}
                 while found := [(at, line) for line, at in ahead.items() if 0 <= at < end]:
                     at, line = min(found)
                     runs.append(_Run(view[start : block.rfind(b"\n", 0, at) + 1], table))
                     after = block.index(b"\n", at) + 1
                     whole = block[block.rfind(b"\n", 0, at) + 1 : after].strip()
-                    if not (whole.startswith(_TITLE) or whole == self._labels):
+                    if not (whole.startswith(_TITLE) or whole == self._label_line):
                         raise self._misshapen(whole)
                     start, table = after, table + (line == _TITLE)
                     ahead = {line: _find(block, line, start) if 0 <= at < start else at for line, at in ahead.items()}
@@ -133,27 +133,27 @@ class NonmemSource(Source):
     def _check_last(self, line: bytes) -> None:
         """A last line without its line break may end in part of a number, which would read as another number."""
         last = (_fields(line) or [b""])[-1]
-        if self._all[-1] in self.digits and _is_data(line.strip()) and not _FORTRAN.fullmatch(last):
+        if self.labels[-1] in self.digits and _is_data(line.strip()) and not _FORTRAN.fullmatch(last):
             raise FastresidError(f"{self.path} stops in the middle of a line. Check that the run finished.")
 
     def _misshapen(self, line: bytes) -> FastresidError:
         shown = " ".join(line[:400].decode("ascii", "backslashreplace").split())[:80]
         return FastresidError(
-            f"The line {shown!r} of {self.path} is not a row of {len(self._all)} numbers under "
-            f"{listing(self._all, 6)}. Give a complete file with one kind of table."
+            f"The line {shown!r} of {self.path} is not a row of {len(self.labels)} numbers under "
+            f"{listing(self.labels, 6)}. Give a complete file with one kind of table."
         )
 
     def _parse(self, text: np.ndarray, columns: list[str], kind: pa.DataType) -> pa.Table:
         if kind == pa.float64():
-            values = read_fixed(text, len(self._all), [self._all.index(name) for name in columns])
+            values = read_fixed(text, len(self.labels), [self.labels.index(name) for name in columns])
             if values is not None:
                 return pa.table(list(values), columns)
         if self._separator == " ":  # the first space after each value becomes a comma; Arrow trims the others
             ends = (text[1:] == 32) & (text[:-1] > 32)
             text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - 32)
-        places = [str(self._all.index(name)) for name in columns]
+        places = [str(self.labels.index(name)) for name in columns]
         read = csv.ReadOptions(
-            use_threads=False, block_size=len(text) + 1, column_names=[str(k) for k in range(len(self._all))]
+            use_threads=False, block_size=len(text) + 1, column_names=[str(k) for k in range(len(self.labels))]
         )
         parse = csv.ParseOptions(
             delimiter=self._separator.replace(" ", ","), quote_char=False, ignore_empty_lines=False
@@ -192,7 +192,7 @@ class NonmemSource(Source):
                 tidy = [_Run(text, run.table) for run in runs if (text := _without_blanks(run.text))]
                 return self._table(tidy, columns, tidied=True)
             lines = b"".join(run.text for run in runs).split(b"\n")
-            raise self._misshapen(next((x for x in lines if len(_fields(x)) != len(self._all)), lines[0])) from None
+            raise self._misshapen(next((x for x in lines if len(_fields(x)) != len(self.labels)), lines[0])) from None
         return pa.table({c: self._numbers(c, table[c]) for c in columns} | {TABLE: numbers}) if tidied else table
 
     def tables(self, wanted: Mapping[str, Role]) -> Iterator[pa.Table]:

@@ -6,15 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastresid.engine.labels import label_text
 from fastresid.engine.partition import Partition
 from fastresid.errors import FastresidError, choose
 from fastresid.nlme.columns import TARGETS, is_residual_table, missing
-from fastresid.nlme.keys import refuse_many_endpoints
+from fastresid.nlme.keys import refuse_many_endpoints, refuse_rounded_subjects
 from fastresid.nlme.records import Records
-from fastresid.nlme.rows import Kind
 from fastresid.nlme.values import LARGEST, span
 from fastresid.threads import in_threads
 
@@ -80,6 +78,7 @@ class Block:
     def require_subjects(self) -> Records:
         if self.subject_table is None:
             raise missing(self.tables[0].source, "subject", "subject or cluster (ID)")
+        refuse_rounded_subjects(self.subject_table)
         return self.subject_table
 
     @functools.cached_property
@@ -90,22 +89,6 @@ class Block:
     @property
     def time_label(self) -> str:
         return f"Time ({self.time_units})" if self.time_units else "Time"
-
-    def profile(self, table: Records, target: str, subjects: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-        """Subject, time and prediction in these subjects' rows that are there only for their prediction."""
-        rows = table.at(np.flatnonzero((table.kinds == Kind.FLAGGED) | (table.kinds == Kind.MISSING_OUTCOME)))
-        column = self.endpoint_columns[self.tables.index(table)] if self.endpoint is not None else None
-        known = {"subject", "time"} <= table.roles.keys() and table.is_numeric(table.roles["time"])
-        if not rows.n or not known or (self.endpoint is not None and column is None):
-            return subjects[:0], np.zeros(0), np.zeros(0)
-        keep = pc.is_in(label_text(rows.subjects()), subjects)
-        # With one endpoint, rows that carry another's label are of a compartment that was never observed.
-        for name in [column] if column else table.endpoints:
-            labels = label_text(rows.labels(name))
-            keep = pc.and_(keep, pc.is_in(labels, label_text(table.take(np.zeros(1, int)).labels(name))))
-        rows = rows.take(np.flatnonzero(keep.to_numpy(zero_copy_only=False)))
-        values = rescaled(rows.prediction(target), table.candidate.scale, self.scale)
-        return label_text(rows.subjects()), rows.numbers(table.roles["time"]), values
 
     def label(self, words: str) -> str:
         """With the scale and the units."""

@@ -19,23 +19,33 @@ MEANINGS = {
     "sequential": "given the subject's earlier records",
 }
 TARGETS = {"individual": "conditional", "population": "typical"} | {name: name for name in MEANINGS}
-ENDPOINTS = ("DVID", "YTYPE", "endpoint", "CMT")
+ENDPOINTS = ("DVID", "YTYPE", "endpoint", "ObsName", "CMT")
+OCCASIONS = ("OCC", "occasion", "PERIOD", "VISIT", "DAY", "CYCLE")
 # In order of preference.
 _USUAL = {
     "subject": ("ID", "subject", "USUBJID", "SUBJID", "subject_id", "cluster"),
-    "time": ("TIME", "xsim"),
+    "time": ("TIME", "IVAR", "xsim"),
     "observed": ("DV", "observed", "observation", "outcome", "conc", "concentration", "y", "obs"),
     "trials": (),
     "endpoint": (),
     "replicate": (),
-    "conditional": ("IPRED", "IPRE", "CIPRED", "CIPREDI", "indivPred_mode", "indPred_mode", "individual_mean"),
+    "conditional": (
+        "IPRED",
+        "IPRE",
+        "CIPRED",
+        "CIPREDI",
+        "indivPred_mode",
+        "indPred_mode",
+        "indivPredMode",
+        "individual_mean",
+    ),
     "typical": ("PRED", "popPred", "population_mean"),
     "marginal": ("EPRED", "meanPred"),
     "loo": (),
     "sequential": (),
 }
 _SIMULATED = ("ysim", "simulated", "sdv")
-CENSORING = ("CENS", "BLQ", "BQL")
+CENSORING = ("CENS", "BLQ", "BQL", "censored")
 _REPLICATES = ("sim.id", "REP", "replicate", "IREP", "ISIM", "NSIM", "draw", "iter", "sim")
 _RESULT = re.compile(rf"({'|'.join(MEANINGS)})_(mean|variance|[a-z]+_resid)")
 
@@ -51,7 +61,26 @@ def all_of(source: Source, *names: str) -> list[str]:
 def _usual(source: Source, role: str) -> str | None:
     if role == "observed" and isinstance(source, NonmemSource):
         return first_of(source, "DV")  # NONMEM's Y is a prediction
-    return first_of(source, *_USUAL[role], *[f"{role}_mean"] * (role in MEANINGS))
+    return first_of(source, *_USUAL[role], *([f"{role}_mean"] if role in MEANINGS else []))
+
+
+def has_one_endpoint(source: Source, given: Mapping[str, str]) -> bool:
+    """Whether the user said so, with endpoint=none."""
+    return given.get("endpoint", "").casefold() == "none" and not source.has("none")
+
+
+def _renamed_outcome(source: Source) -> str | None:
+    """NONMEM appends DV, under the name that $INPUT gave it, before PRED RES WRES. RES must bear that out."""
+    labels = source.labels if isinstance(source, NonmemSource) else source.names
+    if len(labels) < 4 or [name.strip().upper() for name in labels[-3:]] != ["PRED", "RES", "WRES"]:
+        return None
+    table = source.read(dict.fromkeys(labels[-4:-1], Role.NUMBER))
+    if not all(is_number(kind) for kind in table.schema.types):
+        return None
+    outcome, prediction, residual = (table[name].to_numpy() for name in labels[-4:-1])
+    fits = np.abs(outcome - prediction - residual) <= 1e-3 * (np.abs(outcome) + np.abs(prediction))
+    scored = np.abs(residual) > 0
+    return labels[-4] if scored.any() and fits[scored].all() else None
 
 
 def is_residual_table(source: Source) -> bool:
@@ -113,6 +142,8 @@ def _outcome_of_residuals(source: Source) -> dict[str, str]:
 def _given(source: Source, given: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for word, name in given.items():
+        if word == "endpoint" and has_one_endpoint(source, given):
+            continue
         role = TARGETS.get(choose("role", word, _USUAL | TARGETS), word)
         column = subject_columns(source, name)[-1] if role == "subject" else name
         found[role] = require_column(column, source.names, source.description)
@@ -126,8 +157,12 @@ def _given(source: Source, given: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def find_roles(source: Source, given: Mapping[str, str], *, simulated: bool = False) -> dict[str, str]:
-    """The column of each role and target that the table has. The outcome is required."""
+def find_roles(source: Source, given: Mapping[str, str], *, simulates: str | None = None) -> dict[str, str]:
+    """The column of each role and target that the table has. The outcome is required.
+
+    simulates: of a simulation, the name of the observed table's outcome.
+    """
+    simulated = simulates is not None
     found = _given(source, given)
     if is_residual_table(source):
         found = found if "observed" in found else _outcome_of_residuals(source) | found
@@ -141,7 +176,7 @@ def find_roles(source: Source, given: Mapping[str, str], *, simulated: bool = Fa
     if (
         simulated
         and "observed" not in found
-        and (name := first_of(source, *["sim"] * source.has("sim.id"), *_SIMULATED))
+        and (name := first_of(source, *(["sim"] if source.has("sim.id") else []), *_SIMULATED))
     ):
         found["observed"] = name
     monolix = [k for k, name in enumerate(source.names) if name.strip().casefold().startswith("poppred")]
@@ -156,7 +191,9 @@ def find_roles(source: Source, given: Mapping[str, str], *, simulated: bool = Fa
     if source.has("individual") and source.has("population"):  # either alone may well be a label
         found = dict(zip(("conditional", "typical"), all_of(source, "individual", "population"), strict=True)) | found
     if "observed" not in found:
-        raise missing(source, "observed", "outcome (DV)")
+        if not (name := first_of(source, simulates) if simulates else _renamed_outcome(source)):
+            raise missing(source, "observed", "outcome (DV)")
+        found["observed"] = name
     if simulated and (names := [name for name in all_of(source, *_REPLICATES) if name != found["observed"]]):
         found.setdefault("replicate", names[0])
     return found

@@ -16,6 +16,7 @@ from fastresid.nlme.records import Records
 from fastresid.nlme.values import alike, printed_digits
 
 MAX_ENDPOINTS = 50
+_WIDER = "write the table again with more digits, as FORMAT=s1PE17.10"
 
 
 def endpoint_columns(tables: Sequence[Records]) -> list[str | None]:
@@ -68,7 +69,7 @@ class Key:
                 "Records are matched by key, never by position, but the tables share no ID, TIME or ROW column. "
                 "Name columns that identify a record with --key."
             )
-        self.words = ", ".join(name.strip() for name in self.columns[0]) + " and occurrence" * (not given)
+        self.words = ", ".join(name.strip() for name in self.columns[0]) + ("" if given else " and occurrence")
         # One part may be a measurement, which matches to its printed precision.
         self._time = next(filter(self._is_time, range(len(self.columns[0]))), None)
         for k, table in enumerate(tables):
@@ -110,32 +111,32 @@ class Key:
 
     def _check(self, k: int, table: Records) -> None:
         """Refuses a key that is missing, or that should be unique and is not."""
+        refuse_rounded_subjects(table)
         names = self.columns[k]
         exact = [name for part, name in enumerate(names) if part != self._time]
         for name, labels in zip(exact, self.labels[k], strict=True):
             if labels.null_count:
                 table.refuse(name, labels.is_null().to_numpy(zero_copy_only=False), "Every record needs its key")
         rounded = [name for name in exact if _may_be_rounded(table, name)]
-        if not (self.given or rounded):
+        if not self.given:
             return
-        parts = Partition.of([*self.labels[k], *[pa.array(self.time(k))] * (self._time is not None)], table.n)
-        again = np.zeros(table.n, bool) if parts.count == table.n else parts.spread(parts.first) != np.arange(table.n)
-        if rounded and not self.given and self.labels[k]:  # time that restarts betrays two subjects under one ID
-            again[1:] |= (np.diff(self.time(k)) < 0) & ~np.any([changes(part) for part in self.labels[k]], axis=0)
-        if rounded and not self.given:
-            again &= _is_large(table, rounded[0])
-        if again.any():
-            shown = describe(table, names, int(np.argmax(again)))
+        times = [] if self._time is None else [pa.array(self.time(k))]
+        parts = Partition.of([*self.labels[k], *times], table.n)
+        if parts.count < table.n:
+            shown = describe(table, names, int(np.argmax(parts.spread(parts.first) != np.arange(table.n))))
             remedy = "Add a column to --key that tells its records apart."
             if rounded:
-                remedy = f"NONMEM rounded {rounded[0]}: write the table again with more digits, as FORMAT=s1PE17.10."
+                remedy = f"NONMEM rounded {rounded[0]}: {_WIDER}."
             raise FastresidError(
                 f"The key {shown} is ambiguous in {table.name}, where it names several records. {remedy}"
             )
-        if rounded:
-            table.warn(
-                f"has {rounded[0]}s longer than the digits printed, so some may have merged. Use a wider FORMAT."
-            )
+
+
+def refuse_rounded_subjects(table: Records) -> None:
+    """Nothing in a table proves that an ID with more digits than were printed stands for one subject."""
+    if (name := table.roles.get("subject")) and table.is_nonmem and _may_be_rounded(table, name):
+        remedy = f"That is ambiguous, since NONMEM rounds neighbouring IDs of this length into one: {_WIDER}"
+        table.refuse(name, _is_large(table, name), remedy)
 
 
 def _is_large(table: Records, name: str) -> np.ndarray:

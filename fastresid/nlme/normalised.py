@@ -1,14 +1,19 @@
 """Normalised residuals: each model's own yardstick, which says nothing about which model is better."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
+from fastresid.engine.partition import Partition
 from fastresid.errors import FastresidError, choose
 from fastresid.io.nonmem import final_estimates
 from fastresid.nlme.candidate import Candidate, finite
 from fastresid.nlme.columns import TARGETS, first_of
+from fastresid.nlme.precision import Precision
 from fastresid.nlme.records import Records
+from fastresid.nlme.rows import is_set
+from fastresid.nlme.zeros import by_rounding
 
 _IMPORTED = {
     "conditional": ("IWRES", "IWRE", "CIWRES", "CIWRESI", "IWRESI"),
@@ -47,9 +52,22 @@ def _computed(table: Records) -> Normalised:
     else:
         sd, words = a + b * np.abs(f), f"({a:g} + {b:g} |f|)" if a and b else f"({b:g} |f|)" if b else f"{a:g}"
     table.refuse(table.roles["conditional"], sd == 0, "The error model has no variance there: add an additive part")
-    return Normalised(
-        (table.outcome() - f) / sd, f"(y - f) / {words}" + ", on the log scale" * (candidate.scale == "log")
-    )
+    scale = ", on the log scale" if candidate.scale == "log" else ""
+    return Normalised((table.outcome() - f) / sd, f"(y - f) / {words}{scale}")
+
+
+def _without_placeholders(table: Records, name: str, target: str) -> np.ndarray:
+    """NaN for a subject whose values are all 0 although it is not predicted perfectly: none was computed."""
+    values = table.numbers(name)
+    zeros = np.flatnonzero(values == 0)
+    odd = zeros[Precision(4).differ(table.outcome()[zeros], table.prediction(target)[zeros])]
+    if not len(odd) or by_rounding(table, name, len(odd)):
+        return values
+    subject = Partition.of([table.subjects()], table.n).codes if "subject" in table.roles else np.arange(table.n)
+    lacking = np.zeros(table.n, bool)
+    lacking[subject[odd]] = True
+    lacking[subject[is_set(values)]] = False
+    return np.where(lacking[subject], np.nan, values)
 
 
 def normalised(table: Records, target: str) -> Normalised | None:
@@ -58,12 +76,14 @@ def normalised(table: Records, target: str) -> Normalised | None:
     if role == "conditional" and has_error_model(table.candidate):
         return _computed(table)
     # Monolix has three individual predictions, each with its own residual.
-    monolix = table.roles[role].strip().lower().replace("indivpred_", "indwres_").replace("indpred_", "indwres_")
-    usual = (monolix,) if monolix.startswith("indwres_") else _IMPORTED.get(role, ())
+    monolix = re.sub("^ind(iv)?pred", "indwres", table.roles[role].strip().lower())
+    usual = (monolix,) if monolix.startswith("indwres") else _IMPORTED.get(role, ())
     if not (name := first_of(table.source, f"{role}_pearson_resid", *usual)):
         return None
-    values, step = table.numbers(name), table.n // 10_000 + 1
+    values, step = _without_placeholders(table, name, target), table.n // 10_000 + 1
     table.refuse(name, np.isinf(values), "A residual must be finite")
+    if np.isnan(values[0]) and np.isnan(values).all():
+        return None
     agreement = np.sign(values[::step]) * np.sign(table.outcome()[::step] - table.prediction(target)[::step])
     reversed_sign = np.sum(agreement < 0) > 9 * np.sum(agreement > 0)
-    return Normalised(values, f"imported {name.strip()}" + ", sign reversed" * bool(reversed_sign))
+    return Normalised(values, f"imported {name.strip()}" + (", sign reversed" if reversed_sign else ""))

@@ -8,6 +8,8 @@ import numpy as np
 from fastresid.errors import FastresidError
 from fastresid.nlme.candidate import candidate, table_name
 from fastresid.nlme.records import Records, check_censoring
+from fastresid.nlme.rows import Kind
+from fastresid.nlme.zeros import refuse_doubts, refuse_possible_doses
 
 
 def read_observed(
@@ -18,6 +20,10 @@ def read_observed(
     check_censoring([records], censored, lloq)
     if "trials" in records.roles:
         raise FastresidError(f"{records.name} holds the residuals of a binomial GLMM. Use `check` on its records.")
+    _refuse_unknown_records(records)
+    for flag in (flag for flag, level in records.flags.items() if level is None):
+        remedy = "That marks right censoring, and only left censoring is handled. Check a subset without such records"
+        records.refuse(flag, records.numbers(flag) < 0, remedy)
     marked, limit = records.is_censored(), records.limit(lloq)
     if limit is None:
         if marked.any():
@@ -35,9 +41,22 @@ def read_observed(
     return records, limits
 
 
+def _refuse_unknown_records(records: Records) -> None:
+    """A comparison can do without a row that may be censored. A predictive check would be biased by its absence."""
+    refuse_possible_doses([records])
+    if not (records.rule.mdv and (records.marks_censoring or records.lloq is not None)):
+        refuse_doubts(records)
+    if not records.marks_censoring and len(rows := np.flatnonzero(records.kinds == Kind.NO_RESIDUAL.value)):
+        raise FastresidError(
+            f"{records.name} has {len(rows):,} rows with an outcome but residuals of 0, the first in "
+            f"{records.source.locate(int(rows[0]))}, which may be censored (M3) records. "
+            "Mark those with --censored COLUMN=VALUE and give --lloq, or add MDV to the table."
+        )
+
+
 def reading_notes(records: Records, keys: Sequence[Sequence[str]]) -> list[str]:
     counts = "; ".join(f"{n:,} {reason}" for reason, n in records.left_out().items())
-    notes = [f"Rows left out of {records.name}: {counts}."] * bool(counts) + records.notes
+    notes = ([f"Rows left out of {records.name}: {counts}."] if counts else []) + records.notes
     if "time" in records.roles and any(records.roles["time"] not in names for names in keys):
-        notes.append("The simulated rows were aligned without their times, which could not be checked.")
+        notes.append("The simulations were aligned without their times: rows of one key are taken in their order.")
     return notes

@@ -22,12 +22,14 @@ from fastresid.nlme.columns import (
     all_of,
     cluster_columns,
     find_roles,
+    has_one_endpoint,
     prediction_column,
     subject_columns,
 )
 from fastresid.nlme.precision import Precision
 from fastresid.nlme.rows import WORDS, Kind, Rule, is_set
 from fastresid.nlme.values import LARGEST, as_labels, as_numbers, labels_differ, printed_digits, span
+from fastresid.nlme.zeros import judge_zeros
 
 MAX_ROWS = 1 << 28  # of one table: positions must fit beside the keys in one 64-bit word
 
@@ -42,7 +44,7 @@ class Records:
     """Some rows of one candidate's table: at first its observations, the censored ones included.
 
     targets: the predictions that a record must have.
-    censored: a column that marks censored records, besides CENS and BLQ; or COLUMN=VALUE.
+    censored: a column that marks censored records, besides CENS, BLQ, BQL and censored; or COLUMN=VALUE.
     lloq: outcomes below this number, or below this column, are censored.
     """
 
@@ -58,15 +60,19 @@ class Records:
         self.name, self.candidate = name, candidate
         self.source = source = open_table(candidate.data, f"the table {name!r}", candidate.labels, encoding)
         self.roles = find_roles(source, candidate.columns)
+        self.is_nonmem = isinstance(source, NonmemSource)
         self.titled = isinstance(source, NonmemSource) and source.titled
         self.endpoints = [self.roles["endpoint"]] if "endpoint" in self.roles else all_of(source, *ENDPOINTS)
+        if has_one_endpoint(source, candidate.columns):
+            self.endpoints = []
         flag, level = censoring_flag(censored)
+        self.lloq, self.marks_censoring = lloq, False
         self.flags = dict.fromkeys(all_of(source, *CENSORING)) | dict.fromkeys(all_of(source, *names(flag)), level)
         self.notes: list[str] = []
         self.rows: np.ndarray | None = None  # None is all of them
         self._numbers: dict[str, np.ndarray] = {}
         predictions = [prediction_column(source, self.roles, target) for target in targets]
-        rule = Rule(source)
+        self.rule = rule = Rule(source)
         limit = all_of(source, lloq) if isinstance(lloq, str) else []
         numeric = [self.roles.get(role) for role in ("observed", "trials", "typical" if rule.columns else "")]
         wanted = dict.fromkeys(filter(None, (*numeric, *predictions, *rule.columns, *limit)), Role.NUMBER)
@@ -76,8 +82,9 @@ class Records:
         self.n = self.n_rows = len(table)
         self._columns = dict(zip(table.column_names, table.columns, strict=True))
         self._check_size()
-        self.kinds = self._classify(rule, predictions, lloq)
         self._visits = self._find_visits()
+        self.subject_columns = names(self.roles.get("subject"))  # a residual table's are chosen from its records
+        self.kinds, self.doubts = self._classify(predictions)
         if self.kinds.max(initial=0) > Kind.CENSORED:
             self.rows, self._numbers = np.flatnonzero(self.kinds <= Kind.CENSORED), {}
             self.n = len(self.rows)
@@ -116,19 +123,14 @@ class Records:
                 "Give one table here; simulations are the second argument of npde and vpc."
             )
 
-    def _exact(self) -> np.ndarray:
-        observed = self.numbers(self.roles["observed"])
-        if "typical" not in self.roles:
-            return np.zeros(self.n, bool)
-        return (observed == self.numbers(self.roles["typical"])) & (observed != 0)
-
     def _mark_missing(self, name: str, kinds: np.ndarray, kind: Kind) -> None:
         if not span(values := self.numbers(name)) <= LARGEST:
             kinds[np.isnan(values) & (kinds == 0)] = kind
             self.refuse(name, (np.abs(values) > LARGEST) & (kinds == 0), f"Values must lie within ±{LARGEST}")
 
-    def _classify(self, rule: Rule, predictions: Sequence[str], lloq: float | str | None) -> np.ndarray:
-        kinds = rule.kinds(self.numbers, self.n, self._exact)
+    def _classify(self, predictions: Sequence[str]) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each row's kind, and the doubts of `judge_zeros`."""
+        kinds = self.rule.kinds(self.numbers, self.n)
         # A censored record stays one where the fit ignored it, or gave it no outcome.
         for flag, level in self.flags.items():
             if level is None:
@@ -138,24 +140,18 @@ class Records:
                 if not marked.any():
                     self.warn(f"has no row whose {flag.strip()} is {level!r}, so that marks nothing as censored.")
             kinds[marked & (kinds != Kind.DOSE)] = Kind.CENSORED
+            self.marks_censoring |= level is None or bool(marked.any())
         outcome = self.roles["observed"]
         self._mark_missing(outcome, kinds, Kind.MISSING_OUTCOME)
-        if (limit := self.limit(lloq)) is not None:
+        limit = self.limit(self.lloq)
+        doubts = judge_zeros(self, kinds, limit) if self.rule.scores else None
+        if limit is not None:
             kinds[(self.numbers(outcome) < limit) & (kinds == 0)] = Kind.CENSORED
         for name in predictions:
             self._mark_missing(name, kinds, Kind.NO_PREDICTION)
         if trials := self.roles.get("trials"):
             self.refuse(trials, ~(self.numbers(trials) > 0) & (kinds == 0), "Trials must be positive")
-        if self.titled and not rule.columns:
-            self.warn("has no MDV, EVID, RES, WRES, CWRES or AMT, so any dose rows count as observations. Add MDV.")
-        elif self.titled and "typical" in self.roles:
-            apart = Precision(3).differ(self.numbers(outcome), self.numbers(self.roles["typical"]))
-            if self.source.has("RES") and (odd := np.sum(rule.unscored(self.numbers, self.n) & apart & (kinds == 0))):
-                self.warn(
-                    f"has {odd:,} observations whose RES is 0 although DV and PRED differ. "
-                    "If they are censored, say so with --censored or --lloq."
-                )
-        return kinds
+        return kinds, doubts
 
     def limit(self, lloq: float | str | None) -> np.ndarray | float | None:
         """The limit of quantification on the table's own scale; None if there is none, or its column is elsewhere."""

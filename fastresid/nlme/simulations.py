@@ -1,6 +1,7 @@
 """Reads a simulation table in batches of whole replicates, each checked against the observed rows."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +20,8 @@ from fastresid.nlme.columns import CENSORING, ENDPOINTS, all_of, find_roles, fir
 from fastresid.nlme.keys import describe
 from fastresid.nlme.precision import Precision
 from fastresid.nlme.records import Records
-from fastresid.nlme.rows import Kind, Rule
+from fastresid.nlme.regroup import Misaligned, regrouped
+from fastresid.nlme.rows import Kind, Rule, is_set
 from fastresid.nlme.values import LARGEST, as_labels, as_numbers, labels_differ, printed_digits, span
 from fastresid.threads import in_threads
 
@@ -35,22 +37,27 @@ class Batch(NamedTuple):
 
 
 class Simulations:
-    """Each replicate repeats the observed rows in their order, with or without the rows that are no observations."""
+    """Each replicate holds the observed rows, with or without the rows that are no observations.
+
+    A table in the order of replicates and observed rows is read as a stream. Any other is held and rearranged.
+    """
 
     def __init__(
         self, name: str, candidate: Candidate, observed: Records, key: Sequence[str], encoding: str | None
     ) -> None:
         self.name, self._scale, self._observed = name, candidate.scale, observed
         self.source = source = open_table(candidate.data, f"the table {name!r}", candidate.labels, encoding)
-        self.roles = roles = find_roles(source, candidate.columns, simulated=True)
+        self.roles = roles = find_roles(source, candidate.columns, simulates=observed.roles["observed"])
         self._rule = Rule(source, simulated=True)
         titled = isinstance(source, NonmemSource) and source.titled
         self._mark = roles.get("replicate", TABLE if titled else None)
         self.keys = self._shared_keys(key)  # the observed table's name for each, and ours
         # An endpoint that only the simulations know of would be pooled. CMT alone may be a model's own business.
-        told = any(changes(observed.labels(name)).any() for name in observed.endpoints) or "endpoint" in observed.roles
+        told = any(changes(observed.labels(name)).any() for name in observed.endpoints)
+        told |= "endpoint" in observed.candidate.columns
         self._endpoints = [] if told else all_of(source, *(name for name in ENDPOINTS if name != "CMT"))
         self.count = 0
+        self._in_order = True
 
     def _shared_keys(self, given: Sequence[str]) -> dict[str, str]:
         observed, source = self._observed, self.source
@@ -60,7 +67,9 @@ class Simulations:
         keys = {
             observed.roles[r]: self.roles[r] for r in ("subject", "time") if r in observed.roles and r in self.roles
         }
-        others = [*observed.endpoints, *filter(None, [first_of(observed.source, "ROW", "NUM")] * (not keys))]
+        others = [*observed.endpoints, *(all_of(observed.source, "ROW", "NUM")[:1] if not keys else [])]
+        if keys and observed.roles.get("time") not in keys:  # whatever else shows the order within a subject
+            others += all_of(observed.source, "TAD", "NTIME")
         # A compartment's number belongs to a model, and says nothing about a record unless it varies.
         others = [name for name in others if changes(observed.labels(name)).any()]
         keys |= {name: ours for name in others if (ours := first_of(source, name))}
@@ -128,15 +137,20 @@ class Simulations:
             found += starts[starts % rows.n != 0][:1].tolist()
         return min(found, default=None)
 
-    def _layout(self, head: pa.Table) -> Records:
-        """The observed rows that each replicate repeats: whichever choice the start of the table follows furthest."""
+    def _layouts(self) -> dict[int, Records]:
+        """The sets of observed rows that a replicate may hold, by their size."""
         observed, kinds = self._observed, self._observed.kinds
         choices = {observed.n: observed}
-        for last in (Kind.UNSCORED, Kind.FLAGGED, Kind.DOSE):
+        for last in (Kind.NO_RESIDUAL, Kind.UNSCORED, Kind.FLAGGED, Kind.DOSE):
             if (n := int(np.count_nonzero(kinds <= last.value))) not in choices:
                 choices[n] = observed.at(np.flatnonzero(kinds <= last.value))
+        return choices
+
+    def _layout(self, head: pa.Table) -> Records:
+        """The observed rows that each replicate repeats: whichever choice the start of the table follows furthest."""
+        choices = self._layouts()
         if len(choices) == 1:
-            return observed
+            return self._observed
 
         def reach(rows: Records) -> tuple[int, bool]:
             difference = self._first_difference(head, rows)
@@ -152,10 +166,10 @@ class Simulations:
             found = ", ".join(f"{c}={label_text(as_labels(c, one[c]))[0].as_py()}" for c in self.keys.values())
             if self._mark and k and changes(table[self._mark][at - 1 : at + 1]).any():
                 found = f"the start of another replicate ({found})"
-        return FastresidError(
+        return Misaligned(
             f"The rows of {self.name} do not align with those of {rows.name}: at record {k + 1:,} of replicate "
             f"{before + replicate + 1:,}, expected {describe(rows, list(self.keys), k)} but found {found}. "
-            "Each replicate must repeat the observed rows in order, with doses marked by EVID or MDV."
+            "Each replicate must hold the observed rows, in order or numbered by REP, with doses marked by EVID or MDV."
         )
 
     def _matrix(self, table: pa.Table, name: str, rows: Records, before: int) -> np.ndarray:
@@ -175,6 +189,8 @@ class Simulations:
         held: list[pa.Table] = []
         rows, size, before = None, 0, 0
         pieces = self._pieces(predictions)
+        if self._mark and not self._in_order:
+            pieces = regrouped(self, pieces, self._mark, self._layouts())
         while True:
             piece = next(pieces, None)
             held, size = (held, size) if piece is None else ([*held, piece], size + len(piece))
@@ -193,6 +209,17 @@ class Simulations:
                     yield held[0], rows, before
                 return
 
+    def _refuse_lost_records(self, table: pa.Table, rows: Records) -> None:
+        """A censored record may have an outcome of 0, like a missed sample. But NONMEM simulates only the first."""
+        if self._rule.mdv or (rows.lloq is not None and not rows.marks_censoring):
+            name = self.roles["observed"]
+            drawn = is_set(as_numbers(name, table[name].slice(0, rows.n), self.source))
+            remedy = (
+                f"Its residuals are 0 as for a missed sample, yet {self.name} simulates it as an observation. "
+                "Add MDV to the table, or mark censored records with --censored"
+            )
+            rows.refuse(rows.roles["observed"], drawn & (rows.own(rows.kinds) == Kind.UNSCORED), remedy)
+
     def _checked(self, table: pa.Table, rows: Records, before: int, predictions: bool) -> Batch:
         at = self._first_difference(table, rows)
         if at is not None or len(table) % rows.n:
@@ -204,6 +231,8 @@ class Simulations:
                     f"{self.name} has several endpoints (column {name!r}), but {rows.name} does not tell them apart. "
                     "Endpoints are never pooled: add the column to it."
                 )
+        if not before and rows.n > self._observed.n:
+            self._refuse_lost_records(table, rows)
         outcome = self._matrix(table, self.roles["observed"], rows, before)
         return Batch(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
 
@@ -236,7 +265,7 @@ class Simulations:
 
     def reduce(self, work: Callable[[Batch], R], *, predictions: bool = False, most: int = 1_000_000) -> list[R]:
         """`work` on each batch as it is read, in a few threads. Outcomes are on the observed table's scale."""
-        return _until_read(lambda: self._reduce(work, predictions, most))
+        return self._read(lambda: self._reduce(work, predictions, most))
 
     def unvarying(self) -> FastresidError:
         return FastresidError(
@@ -244,14 +273,27 @@ class Simulations:
             "--column simulated:observed=NAME, or with the table's own name in place of `simulated`."
         )
 
-    def first_prediction(self) -> np.ndarray:
-        """The population prediction of each observation, from the first replicate."""
-        batch = _until_read(lambda: self._checked(*next(self._batches(True)), predictions=True))
-        assert batch.prediction is not None
-        return batch.prediction[0].copy()
+    def first_predictions(self) -> np.ndarray:
+        """The population prediction of each observation, in each of the first two replicates."""
 
+        def read() -> np.ndarray:
+            batches = (self._checked(*item, predictions=True).prediction for item in self._batches(True))
+            return np.array(list(itertools.islice((row for b in batches if b is not None for row in b), 2)))
 
-def _until_read(read: Callable[[], R]) -> R:
-    while True:
-        with contextlib.suppress(Reread):
-            return read()
+        return self._read(read)
+
+    def mean_prediction(self) -> np.ndarray:
+        sums = self.reduce(lambda batch: np.sum(np.asarray(batch.prediction), axis=0), predictions=True)
+        return np.sum(sums, axis=0) / self.count
+
+    def _read(self, read: Callable[[], R]) -> R:
+        """Starts again if a column's type must be widened, or if the rows turn out to need rearranging."""
+        misaligned = None
+        while True:
+            try:
+                with contextlib.suppress(Reread):
+                    return read()
+            except Misaligned as error:
+                if not (self._mark and self._in_order):
+                    raise (error if error.args else misaligned or error) from None
+                self._in_order, misaligned = False, error

@@ -12,6 +12,7 @@ from fastresid.engine.labels import label_text
 from fastresid.engine.resources import whole_number
 from fastresid.errors import FastresidError, listing
 from fastresid.nlme.block import Block
+from fastresid.nlme.profiles import Profiles
 from fastresid.nlme.scores import sums_by
 from fastresid.plots.panels import MAX_POINTS
 from fastresid.plots.style import COLOURS, INK, MAX_PANELS, grid, limits, short, styled
@@ -60,7 +61,7 @@ def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: b
     across, models = min(len(chosen), _ACROSS), len(block.names)
     title = block.title("Individual fits") + " (vertical ranges differ: panels are not comparable)" * free_y
     figure, axes = grid(-(-len(chosen) // across) * models, across, title, (1.65, 1.8), sharey=not free_y)
-    extra = {(target, t.name): block.profile(t, target, labels) for target in block.targets for t in block.tables}
+    profiles = {table.name: Profiles(block, table, block.subjects.first[chosen]) for table in block.tables}
     for k, (code, label) in enumerate(zip(chosen, labels.to_pylist(), strict=True)):
         rows = np.flatnonzero(block.subjects.codes == code)
         x = block.time[rows] if block.time_table else np.arange(1.0, len(rows) + 1)
@@ -74,14 +75,12 @@ def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: b
             size = 3 if len(rows) < 200 else 1
             panel.plot(x, block.observed[rows], "o", color=INK, ms=size, label="observed", gid="records", zorder=3)
             for target, colour, line in zip(block.targets, COLOURS * 2, _LINES * 2, strict=False):
-                whose, times, values = extra[target, model]
-                own = pc.equal(whose, label).to_numpy(zero_copy_only=False) & np.isfinite(times) & np.isfinite(values)
-                times, values = np.append(x, times[own]), np.append(block.predicted[target, model][rows], values[own])
-                order = np.argsort(times, kind="stable")
-                mark = "_" if len(times) == 1 else ""
-                panel.plot(
-                    times[order], values[order], marker=mark, color=colour, linestyle=line, label=target, gid=target
-                )
+                times, values = profiles[model].curve(target, rows, x)
+                # A piece of one point has no line to show it.
+                known = np.pad(~np.isnan(values), 1)
+                single = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()
+                marks = {"marker": "_", "markevery": single} if single else {}
+                panel.plot(times, values, color=colour, linestyle=line, label=target, gid=target, **marks)
     used = [panel for panel in axes.flat if panel.lines]
     xlim, ylim = (limits(line.get_xydata()[:, k] for panel in used for line in panel.lines) for k in (0, 1))
     for panel in axes.flat:
