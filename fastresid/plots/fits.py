@@ -128,6 +128,8 @@ def raw_and_normalised(block: Block, x: str | None = None) -> Figure:
             found = own[target, model]
             panel.set_title(found.definition if found else "none declared or imported", fontsize=8.5, style="italic")
             if found:
+                if lacking := np.count_nonzero(np.isnan(found.values)):
+                    panel.title.set_text(f"{found.definition} ({lacking:,} records have none)")
                 axis.draw(panel, (target, model), found.values, ylim)
     _label(axes, axis.label, block.label("Observed - predicted"))
     for panel in axes[1::2, 0]:

@@ -29,10 +29,17 @@ def _present(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x[known], y[known]
 
 
+def say_absent(axes: Axes, words: str) -> None:
+    """An empty panel must not pass for one with nothing amiss."""
+    axes.text(0.5, 0.9, words, color=VERMILION, ha="center", va="center", transform=axes.transAxes, gid="absent")
+
+
 def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
     """The records, within limits from `style.limits`. In a density, isolated records remain points."""
     axes.set(xlim=xlim, ylim=ylim)
     x, y = _present(x, y)
+    if not len(x):
+        say_absent(axes, "No values to draw")
     if len(x) <= MAX_POINTS:
         few = len(x) <= 500
         axes.scatter(x, y, s=14 if few else 6, color=BLUE, alpha=0.65 if few else 0.45, linewidths=0, gid="records")

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from fastresid.errors import FastresidError, choose
-from fastresid.plots.panels import MAX_POINTS, cloud, explain_density, residual_panel
+from fastresid.plots.panels import MAX_POINTS, cloud, explain_density, residual_panel, say_absent
 from fastresid.plots.style import BLUE, GREY, INK, ORANGE, VERMILION, grid, limits, short, styled
 
 if TYPE_CHECKING:
@@ -32,17 +32,23 @@ def npde(result: "Npde", name: str, endpoint: str | None, rows: np.ndarray | Non
     choose("plot", name, ("time", "prediction", "distribution"))
     own = slice(None) if rows is None else rows
     y, word = result.table[choose("kind", kind, ("npde", "npd"))].to_numpy()[own], kind.upper()
+    lacking = np.count_nonzero(np.isnan(y))
+    without = f" ({lacking:,} of {len(y):,} records have none)" if lacking else ""
     ylim = limits([y, np.array([2.5])], symmetric=True)
     if name == "distribution":
         y = np.sort(y[~np.isnan(y)])
         x = ndtri((np.arange(len(y)) + 0.5) / len(y))
-        figure, ((left, right),) = grid(1, 2, _title(f"Distribution of {word}", endpoint), (3.6, 3), sharey=False)
+        figure, ((left, right),) = grid(
+            1, 2, _title(f"Distribution of {word}{without}", endpoint), (3.6, 3), sharey=False
+        )
         ends = limits([x, np.array(ylim)], symmetric=True)
         cloud(left, x, y, ends, ends)
         left.plot(ends, ends, color=INK, linewidth=0.8, gid="identity")
         left.set(xlabel="Standard normal quantile", ylabel=word)
         counts, edges = np.histogram(y, int(np.clip(np.sqrt(len(y)), 8, 30)), ylim)
         right.stairs(counts / max(len(y), 1) / np.diff(edges), edges, fill=True, color=BLUE, alpha=0.5)
+        if not len(y):
+            say_absent(right, "No values to draw")
         z = np.linspace(*ends, 200)
         right.plot(z, np.exp(-z * z / 2) / np.sqrt(2 * np.pi), color=INK, linewidth=1)
         right.set(xlabel=word, ylabel="Density")
@@ -50,7 +56,7 @@ def npde(result: "Npde", name: str, endpoint: str | None, rows: np.ndarray | Non
     if name == "time" and result.time is None:
         raise FastresidError("The observed table has no numeric time. Name its column with --column time=NAME.")
     x = (result.time if name == "time" and result.time is not None else result.table["simulated_mean"].to_numpy())[own]
-    figure, ((panel,),) = grid(1, 1, _title(f"{word} against {name}", endpoint), (6, 3))
+    figure, ((panel,),) = grid(1, 1, _title(f"{word} against {name}{without}", endpoint), (6, 3))
     residual_panel(panel, x, y, limits([x]), ylim)
     for z in ndtri([0.025, 0.975]):
         panel.axhline(z, color=GREY, linewidth=0.8, linestyle="--")
@@ -68,6 +74,8 @@ def pages_of_strata(result: "Vpc", endpoint: str | None) -> list[list[int]]:
 def _bands(panel: Axes, result: "Vpc", model: str, cells: np.ndarray, statistics: Sequence[int]) -> None:
     x, (observed, low, median, high) = result.cells.middle[cells], result.numbers[model][:, :, cells]
     left, right = result.cells.edges[result.cells.bin[cells]], result.cells.edges[result.cells.bin[cells] + 1]
+    if np.isnan(observed[list(statistics)]).all():
+        say_absent(panel, "Every observed percentile is below the limit")
     outer = ", ".join(result.statistics[k] for k in statistics if result.statistics[k] != "p50")
     for k in statistics:
         name = result.statistics[k]

@@ -1,19 +1,23 @@
 """The look that all figures share. It leaves Matplotlib's global state alone, and needs no display."""
 
 import functools
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec
 
 import matplotlib.style
 import numpy as np
+from matplotlib.category import StrCategoryFormatter
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import FixedFormatter, FuncFormatter
 
 from fastresid.errors import FastresidError
 
 P = ParamSpec("P")
 Limits = tuple[float, float]
 MAX_PANELS = 96
+_TITLE_LETTERS_PER_INCH = 11.5
 # Okabe and Ito's palette, whose colours stay distinct under the common kinds of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
 COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE)
@@ -33,6 +37,22 @@ _SETTINGS = {
 }
 
 
+class _Figure(Figure):
+    """Keeps named ticks as text. Matplotlib may make their labels anew after `styled` has restored the settings."""
+
+    def draw(self, renderer: Any) -> None:
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            if isinstance(axis.get_major_formatter(), FixedFormatter | FuncFormatter | StrCategoryFormatter):
+                for tick in axis.get_major_ticks():
+                    for label in (tick.label1, tick.label2):
+                        label.set(parse_math=False, usetex=False)
+        super().draw(renderer)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
 def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     """Draws in the shared style, and keeps users' text from being read as mathematics or control codes."""
 
@@ -41,7 +61,7 @@ def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
         with matplotlib.style.context(["default", _SETTINGS]):
             figure = draw(*args, **kwargs)
             for text in figure.findobj(Text):
-                text.set_text("".join(c if c.isprintable() or c == "\n" else " " for c in text.get_text()))
+                text.set_text(_printable(text.get_text()))
         return figure
 
     return wrapped
@@ -49,7 +69,7 @@ def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
 
 def short(label: object, most: int = 36) -> str:
     """A label that leaves room for the plot. Both ends are kept, since names often differ only at one."""
-    text = str(label)
+    text = _printable(str(label))
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
@@ -57,8 +77,10 @@ def grid(rows: int, columns: int, title: str, size: Limits = (3.5, 2.7), **shari
     """A figure and its rows of axes, each of `size` inches. They share both scales unless told otherwise."""
     if rows * columns > MAX_PANELS:
         raise FastresidError(f"This figure would have {rows * columns:,} panels, over {MAX_PANELS}. Draw fewer.")
-    figure = Figure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
-    figure.suptitle(title, fontweight="bold", wrap=True)
+    figure = _Figure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
+    # Matplotlib's own wrapping reads text between dollar signs as mathematics, whatever the settings.
+    width = int(figure.get_figwidth() * _TITLE_LETTERS_PER_INCH)
+    figure.suptitle("\n".join(textwrap.fill(line, width) for line in title.split("\n")), fontweight="bold")
     sharing = {"sharex": True, "sharey": True, **sharing}
     return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
 
