@@ -231,16 +231,16 @@ class Comparison:
             table = self._matched.common[first.tables.index(first.subject_table)]
             count = first.subjects.count if len(self.blocks) == 1 else Partition.of([table.subjects()], table.n).count
             subjects = f"{count:,}, by column {':'.join(name.strip() for name in table.subject_columns)}"
-        targets = []
+        targets, units = [], f", in {first.units}" if first.units else ""
         for target in self.targets:
             columns = ", ".join(names(table.roles[TARGETS[target]].strip() for table in self._tables))
             targets.append(f"{target}, {MEANINGS[TARGETS[target]]} ({columns})")
         return {
             "Records": f"{self._matched.common[0].n:,}{matched}",
             "Subjects": subjects,
-            "Scale": ("natural log" if self.scale == "log" else "linear") + f", in {first.units}" * bool(first.units),
+            "Scale": ("natural log" if self.scale == "log" else "linear") + units,
             "Target": "; ".join(targets),
-            "Residual": "observed minus predicted" + ", as proportions" * ("trials" in first.tables[0].roles),
+            "Residual": "observed minus predicted" + (", as proportions" if "trials" in first.tables[0].roles else ""),
         }
 
     def _unscored_endpoints(self) -> list[str]:

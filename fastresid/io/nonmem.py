@@ -66,7 +66,7 @@ def _without_blanks(text: bytes | memoryview) -> bytes:
     lines = pc.ascii_trim_whitespace(lines)
     lines = lines.filter(pc.greater(pc.binary_length(lines), 0))
     joined = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")
-    return joined.view(pa.binary())[0].as_py() + b"\n" * bool(len(lines))
+    return joined.view(pa.binary())[0].as_py() + (b"\n" if len(lines) else b"")
 
 
 class _Run(NamedTuple):

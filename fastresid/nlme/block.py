@@ -93,8 +93,8 @@ class Block:
     def label(self, words: str) -> str:
         """With the scale and the units."""
         units = self.units or ("proportion" if "trials" in self.tables[0].roles else None)
-        inside = " ".join(filter(None, ("log" * (self.scale == "log"), units)))
-        return f"{words} ({inside}{' scale' * (inside == 'log')})" if inside else words
+        inside = " ".join(filter(None, ("log" if self.scale == "log" else None, units)))
+        return f"{words} ({inside}{' scale' if inside == 'log' else ''})" if inside else words
 
     def title(self, words: str) -> str:
         return words if self.endpoint is None else f"{words}, endpoint {self.endpoint}"

@@ -92,7 +92,7 @@ def _listed(matched: Matched, key: Key) -> str:
     for table, bits, columns in zip(matched.dropped, matched.lacking, key.columns, strict=True):
         if table.n:
             shown = "; ".join(describe(table, columns, k) for k in range(min(table.n, _LISTED)))
-            more = f"; and {table.n - _LISTED:,} more" * (table.n > _LISTED)
+            more = f"; and {table.n - _LISTED:,} more" if table.n > _LISTED else ""
             lacking = names_in(int(np.bitwise_or.reduce(bits)), matched.dropped)
             lines.append(f"\n  {table.name} has {table.n:,} missing from {lacking}: {shown}{more}")
     return "".join(lines)

@@ -105,7 +105,7 @@ def clusters(block: Block) -> Figure:
     figure, axes = grid(len(block.targets), len(block.names), block.title(f"Residuals by {word}"), (4.2, 2.7))
     for panel, pair in _panels(block, axes):
         by_level(panel, x, block.residual(*pair), levels, ylim)
-    numbered = ", in order of appearance" * (len(levels) > MOST_TICKS)
+    numbered = ", in order of appearance" if len(levels) > MOST_TICKS else ""
     _label(axes, f"{word.capitalize()} ({short(column.strip(), 16)}){numbered}", block.label("Observed - predicted"))
     explain_density(figure)
     return figure

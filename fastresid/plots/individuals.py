@@ -40,7 +40,7 @@ def _choose(block: Block, subjects: int | Sequence[Any]) -> tuple[np.ndarray, st
         return np.arange(parts.count), f"All {parts.count} {word}s, in order of appearance"
     errors = np.sum([totals[0] for totals in sums_by(block, parts).values()], axis=0) / parts.sizes
     chosen = np.argsort(errors, kind="stable")[np.linspace(parts.count - 1, 0, count).round().astype(int)[::-1]]
-    pooled = ", pooled over the candidates" * (len(block.names) > 1)
+    pooled = ", pooled over the candidates" if len(block.names) > 1 else ""
     return chosen, f"{count} of {parts.count:,} {word}s, evenly spaced from the best RMSE to the worst{pooled}"
 
 
@@ -59,7 +59,7 @@ def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: b
     chosen, how = _choose(block, subjects)
     labels = label_text(block.subject_labels.take(block.subjects.first[chosen]))
     across, models = min(len(chosen), _ACROSS), len(block.names)
-    title = block.title("Individual fits") + " (vertical ranges differ: panels are not comparable)" * free_y
+    title = block.title("Individual fits") + (" (vertical ranges differ: panels are not comparable)" if free_y else "")
     figure, axes = grid(-(-len(chosen) // across) * models, across, title, (1.65, 1.8), sharey=not free_y)
     profiles = {table.name: Profiles(block, table, block.subjects.first[chosen]) for table in block.tables}
     for k, (code, label) in enumerate(zip(chosen, labels.to_pylist(), strict=True)):
@@ -67,7 +67,7 @@ def individuals(block: Block, subjects: int | Sequence[Any] = _ACROSS, free_y: b
         x = block.time[rows] if block.time_table else np.arange(1.0, len(rows) + 1)
         shown = _thinned(block, rows)
         heading = f"{block.cluster_word} {short(label, 14)}"
-        heading += f"\n{len(shown):,} of {len(rows):,} records" * (len(shown) < len(rows))
+        heading += f"\n{len(shown):,} of {len(rows):,} records" if len(shown) < len(rows) else ""
         rows, x = rows[shown], x[shown]
         for m, model in enumerate(block.names):
             panel = axes[k // across * models + m, k % across]

@@ -22,7 +22,7 @@ _TREND = "The orange line joins the means of bins with about equally many record
 
 
 def _figures(block: Block, covariates: Sequence[str], options: dict[str, Any]) -> Iterator[tuple[str, Figure]]:
-    for x in (*["time"] * bool(block.time_table), "prediction", *covariates):
+    for x in (*(["time"] if block.time_table else []), "prediction", *covariates):
         yield f"{block.title(f'Residuals against {x}')}. {_TREND}", fits.residuals(block, x)
     yield f"{block.title('Observed against predicted')}, on equal axes with the identity line.", fits.observed(block)
     if block.subject_table:
