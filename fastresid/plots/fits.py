@@ -105,7 +105,7 @@ def clusters(block: Block) -> Figure:
     figure, axes = grid(len(block.targets), len(block.names), block.title(f"Residuals by {word}"), (4.2, 2.7))
     for panel, pair in _panels(block, axes):
         by_level(panel, x, block.residual(*pair), levels, ylim)
-    numbered = ", in order of appearance" * (len(levels) > MOST_TICKS)
+    numbered = ", in order of appearance" if len(levels) > MOST_TICKS else ""
     _label(axes, f"{word.capitalize()} ({short(column.strip(), 16)}){numbered}", block.label("Observed - predicted"))
     explain_density(figure)
     return figure
@@ -128,6 +128,8 @@ def raw_and_normalised(block: Block, x: str | None = None) -> Figure:
             found = own[target, model]
             panel.set_title(found.definition if found else "none declared or imported", fontsize=8.5, style="italic")
             if found:
+                if lacking := np.count_nonzero(np.isnan(found.values)):
+                    panel.title.set_text(f"{found.definition} ({lacking:,} records have none)")
                 axis.draw(panel, (target, model), found.values, ylim)
     _label(axes, axis.label, block.label("Observed - predicted"))
     for panel in axes[1::2, 0]:
