@@ -66,7 +66,9 @@ class _NoPandas:
 
 def main() -> None:
     # Leaving by an exception removes temporary files, which the default action would not.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     # Start-up is most of a small command. Arrow imports pandas if it can, though only Dask has a use for it here,
     # and the collector walks JAX's modules again and again as they load, and once more at exit.
     if not any(argument.startswith("--scheduler") for argument in sys.argv):

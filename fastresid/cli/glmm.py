@@ -173,15 +173,20 @@ def check(
     from fastresid.checks.reading import CAUTIONS, leads, outlier_note
     from fastresid.diagnostics.check import Checker
     from fastresid.engine.job import Job
+    from fastresid.io.write import write_both
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
     checker = Checker(job.without_modes(), o.listed(covariate), draws, known, o.listed(only))
     table, outliers = checked = checker.run()
-    if report is not None:
+
+    def page(path: Path) -> None:
         from fastresid.plots.checks import write_check_report
 
-        write_check_report(report, checker, checked)
-    deliver(table, output, [*target_notes(table), *leads(table), *CAUTIONS, "", outlier_note(table, len(outliers))])
+        write_check_report(path, checker, checked)
+
+    write_both(output, table, report, page)
+    if output is None:
+        deliver(table, output, [*target_notes(table), *leads(table), *CAUTIONS, "", outlier_note(table, len(outliers))])
     if output is None and len(outliers):
         print_table(outliers)
     warn_of_status(table, o.listed(by))

@@ -1,7 +1,6 @@
 """The commands that take tables of predictions or simulations."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -42,19 +41,6 @@ TimeUnits = Annotated[str | None, _many("TEXT", "Units of time, for the labels."
 
 def _prepare(tables: Mapping[str, Any], output: Path | None, report: Path | None) -> None:
     o.check_outputs([place for table in tables.values() for place in (table.data, table.estimates)], output, report)
-    if output and report and output.resolve() == report.resolve():
-        raise FastresidError(f"{output} cannot be both the table and the report. Give them different names.")
-
-
-def _write(table: "pa.Table", output: Path | None, page: Callable[[Path], None], report: Path | None) -> None:
-    """Both files or neither."""
-    from fastresid.io.write import atomic, write_tables
-
-    with contextlib.ExitStack() as stack:
-        if report:
-            page(stack.enter_context(atomic(report)))
-        if output:
-            write_tables(output, [table])
 
 
 def _show(
@@ -106,6 +92,7 @@ def compare(
     """Compare fits on the same records, scale and target."""
     o.own_process("auto", threads)
     from fastresid.diagnostics.compare import compare
+    from fastresid.io.write import write_both
 
     candidates = declare(tables, column, labels, o.listed(logged), error)
     choose("table", table, _TABLES)
@@ -118,7 +105,7 @@ def compare(
         raise FastresidError(f"This comparison has no {table} table. It needs --stratify, an ID column or --error.")
     drawing = {"free_y": free_y} | ({"subjects": o.listed(subjects)} if subjects else {})
     shown = result.shown()  # before anything is written, since a table may yet be refused
-    _write(chosen, output, lambda path: result.report(path, o.listed(covariate), **drawing), report)
+    write_both(output, chosen, report, lambda path: result.report(path, o.listed(covariate), **drawing))
     if output:  # what was dropped is never hidden
         _show({}, {words: t for words, t in shown.items() if t is result.dropped}, result.notes, quiet=True)
     else:
@@ -163,10 +150,11 @@ def npde(
     tables = declare([f"observed={observed}", f"simulated={simulated}"], column, labels, o.listed(logged))
     _prepare(tables, output, report)
     from fastresid.diagnostics.npde import npde
+    from fastresid.io.write import write_both
 
     shared = _shared(key, censored, lloq, units, time_units, encoding)
     result = npde(*tables.values(), seed=seed, device=device, threads=threads, **shared)
-    _write(result.table, output, result.report, report)
+    write_both(output, result.table, report, result.report)
     shown = ({} if output else {"Observations": result.table}) | {"Tests of the NPDE": result.tests}
     _show(result.facts, shown, result.notes, quiet=bool(output))
 
@@ -203,6 +191,7 @@ def vpc(
     """
     o.own_process("auto", threads)
     from fastresid.diagnostics.vpc import vpc
+    from fastresid.io.write import write_both
 
     tables = declare([f"observed={observed}", *simulated], column, labels, o.listed(logged))
     _prepare(tables, output, report)
@@ -217,7 +206,7 @@ def vpc(
         prediction_corrected=prediction_corrected,
         **_shared(key, censored, lloq, units, time_units, encoding),
     )
-    _write(result.table, output, result.report, report)
+    write_both(output, result.table, report, result.report)
     _show(result.facts, {} if output else {"Statistics by bin": result.table}, result.notes, quiet=bool(output))
 
 

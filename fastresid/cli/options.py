@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fastresid.errors import FastresidError
+
 Records = Annotated[list[str], Argument(help="Parquet, Arrow or CSV files, folders or globs.", show_default=False)]
 Model = Annotated[Path, Option("--model", "-m", metavar="FILE", help="The fitted model, as TOML or JSON.")]
 By = Annotated[list[str] | None, Option(metavar="COLUMN", help="Columns that divide the records into separate fits.")]
@@ -46,10 +48,14 @@ def own_process(device: str, threads: int | None) -> None:
 
 
 def check_outputs(inputs: Iterable[str | Path | None], output: Path | None, report: Path | None = None) -> None:
-    """Refuse, before any work, outputs that cannot be written or would replace an input."""
+    """Refuse, before any work, outputs that cannot be written, or would replace an input or each other."""
     from fastresid.io.files import list_files
-    from fastresid.io.write import check_output
+    from fastresid.io.write import check_output, refuse_replacing, same_file
 
+    places = [place for place in inputs if place]
     for path, table in ((output, True), (report, False)):
         if path is not None:
-            check_output(path, list_files([place for place in inputs if place]) if path.exists() else [], table=table)
+            check_output(path, table=table)
+            refuse_replacing(path, list_files(places) if path.exists() else [])
+    if output and report and same_file(output, report):
+        raise FastresidError(f"{output} cannot be both the table and the report. Give them different names.")

@@ -1,6 +1,7 @@
 """The commands for batch jobs."""
 
 import contextlib
+import os
 import sys
 import time
 import warnings
@@ -14,6 +15,7 @@ from fastresid import __version__
 from fastresid.cli import options as o
 from fastresid.cli.glmm import RATIO_NOTE, DfRule, SummaryTargets, warn_of_status
 from fastresid.cli.terminal import print_notes, print_table, say
+from fastresid.errors import FastresidError, FastresidWarning
 
 _LOG_SECONDS = 60
 
@@ -38,6 +40,28 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
             say(f"{done:,} of {total:,} files done")
 
     yield log
+
+
+def _check_outputs(records: list[str], others: list[str | Path], folder: Path, report: Path | None) -> None:
+    """Refuse, before any work, a report or a file of the study that would replace an input, or one the other."""
+    from fastresid.io.files import list_files
+    from fastresid.io.write import refuse_replacing, same_file
+    from fastresid.studies.folder import MANIFEST, TABLES, owns
+
+    own = [folder / name for name in (MANIFEST, "parts", *(f"{table}.parquet" for table in TABLES))]
+    if any(path.exists() for path in own):
+        # A folder of records may hold the study's earlier output, which is then no input.
+        inputs = [file for file in list_files(records) if not owns(folder, file)]
+        inputs += list_files([place for place in others if os.path.isfile(place)])
+        for path in own:
+            refuse_replacing(path, inputs)
+    if report is None:
+        return
+    home = Path(os.path.realpath(report)).parent
+    if any(same_file(report, path) for path in (folder, *own)) or same_file(home, folder / "parts"):
+        raise FastresidError(f"The study itself writes {report}. Give the report another name, such as study.html.")
+    if folder.exists() or not same_file(home, folder):  # the study makes its own folder
+        o.check_outputs([*records, *others], None, report)
 
 
 def study(
@@ -68,11 +92,9 @@ def study(
     o.own_process("cpu" if scheduler else device, threads)
     from fastresid.checks.reading import LEVEL
     from fastresid.diagnostics.study import study
-    from fastresid.errors import FastresidWarning
     from fastresid.studies.overview import split_overview
 
-    if report is not None and report.parent.resolve() != output.resolve():  # the folder may not exist yet
-        o.check_outputs([*records, *(estimates or []), model], None, report)
+    _check_outputs(records, [*(estimates or []), model], output, report)
     with _progress() as progress:
         result = study(
             records, model, output, by=o.listed(by), replicate=replicate, estimates=estimates, target=o.listed(target),

@@ -12,6 +12,7 @@ from fastresid.engine.labels import clean_labels, comparable
 from fastresid.errors import FastresidError
 from fastresid.io.columns import Role
 from fastresid.io.sources import Source
+from fastresid.io.spelling import without_point_zero
 
 ABSENT, REPEATED = -1, -2
 
@@ -61,4 +62,5 @@ _LOCK = threading.Lock()
 
 
 def _keys(labels: pa.Table, other: pa.Table) -> np.ndarray:
-    return hash_labels([comparable(labels[name], other[name].type) for name in labels.column_names], len(labels))
+    texts = [comparable(labels[name], other[name].type) for name in labels.column_names]
+    return hash_labels(list(map(without_point_zero, texts)), len(labels))

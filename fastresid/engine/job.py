@@ -70,7 +70,7 @@ class Job:
         for option in unknown:
             choose("option", option, ("by", "estimates", "seed", "device", "threads", "encoding"))
         model, groups = as_model(model), names(by)
-        source = open_source(records, encoding=encoding)
+        source = open_source(records, encoding=encoding, as_records=True)
         table, seed = read_estimates(estimates, model, groups, encoding), whole_number("seed", seed, 0, 2**64 - 1)
         return Job(source, model, groups, table, Runtime(device, threads), seed)
 
@@ -118,8 +118,10 @@ class Job:
         numbers += [part.column for part in parts if part.level is None]
         labels = [*self.by, *model.cluster_columns, *(part.column for part in parts if part.level is not None)]
         wanted = {name: Role.NUMBER for name in numbers if name}
-        wanted |= {name: Role.VALUE for name in [*self.keep, self.ordered and model.order] if name}
-        return wanted | dict.fromkeys(labels, Role.LABEL)
+        values = {*self.covariates, *([model.order] if self.ordered or model.order in self.keep else [])}
+        for name in names(filter(None, [*self.keep, model.order if self.ordered else None])):
+            wanted[name] = Role.VALUE if name in values or name in wanted else Role.COPY
+        return wanted | {name: Role.ORDERED_LABEL if name in values else Role.LABEL for name in labels}
 
     def _refuse_r_spelling(self, name: str) -> None:
         stems = [c for c in self.source.names if c and name.startswith(c) and name[len(c) :].strip()]

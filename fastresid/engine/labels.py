@@ -1,5 +1,6 @@
 """Labels as text, so that they match and hash alike whatever type a file gave them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from fastresid.engine.partition import flat
 from fastresid.errors import FastresidError
 from fastresid.io.columns import decoded, is_number, is_text
-from fastresid.io.spelling import NO_LABEL, NO_NUMBER
+from fastresid.io.spelling import NO_LABEL, NO_NUMBER, TOTALS, short_dates, spelt
 
 
 def clean_labels(name: str, column: pa.ChunkedArray) -> pa.Array:
@@ -26,43 +27,53 @@ def clean_labels(name: str, column: pa.ChunkedArray) -> pa.Array:
     return array
 
 
-def stray_labels(labels: pa.ChunkedArray) -> np.ndarray:
-    """Which labels would pool unrelated records, as `n/a` does, or split a cluster, as full-width digits do."""
+def _doubtful(labels: Any) -> Any:
+    """Labels that could be names, but not among numbers."""
+    doubtful = pc.is_in(labels, pa.array(NO_NUMBER + TOTALS))
+    if pc.all(pc.string_is_ascii(labels)).as_py():
+        return doubtful
+    return pc.or_(doubtful, pc.match_substring_regex(labels, r"^[0-9]*[\x{FF10}-\x{FF19}][0-9\x{FF10}-\x{FF19}]*$"))
+
+
+def stray_labels(labels: pa.ChunkedArray, everywhere: Callable[[], Sequence[pa.Array]] | None = None) -> np.ndarray:
+    """Which labels would pool unrelated records, as `n/a` does, or split a cluster, as full-width digits do.
+
+    If these are one batch's labels, `everywhere` gives the whole column's, so that batches are judged alike.
+    """
     labels = decoded(labels)
     if not is_text(labels.type):
         return np.zeros(len(labels), bool)
-    stray, doubtful = (pc.is_in(labels, pa.array(words)) for words in (NO_LABEL, NO_NUMBER))
-    if not pc.all(pc.string_is_ascii(labels)).as_py():
-        doubtful = pc.or_(
-            doubtful, pc.match_substring_regex(labels, r"^[0-9]*[\x{FF10}-\x{FF19}][0-9\x{FF10}-\x{FF19}]*$")
-        )
-    if pc.any(doubtful).as_py() and pc.all(pc.ascii_is_decimal(labels.filter(pc.invert(doubtful)))).as_py():
-        stray = pc.or_(stray, doubtful)  # these could be names, but not among numbers
+    stray, doubtful = pc.is_in(labels, pa.array(NO_LABEL)), _doubtful(labels)
+    if pc.any(doubtful).as_py() and _among_numbers(labels) is not False:
+        whole = pa.chunked_array(map(label_text, everywhere()), pa.string()) if everywhere else labels
+        stray = pc.or_(stray, doubtful) if _among_numbers(whole) else stray
     return stray.to_numpy()
 
 
+def _among_numbers(labels: pa.ChunkedArray) -> bool | None:
+    """Whether all labels but the doubtful ones are whole numbers; None if there are no others."""
+    others = labels.filter(pc.invert(_doubtful(labels)))
+    return pc.all(pc.match_substring_regex(others, r"^[0-9]+(\.0)?$")).as_py()  # type: ignore[no-any-return]
+
+
 def label_text(labels: Any) -> pa.Array:
-    """One spelling for each label: 2.0 is `2`, true is `TRUE`, and R's `1e+05` is `100000`."""
+    """One spelling for each label: 2.0 is `2`, true is `TRUE`, R's `1e+05` is `100000`, and midnight is its date."""
     labels = decoded(flat(labels))
-    if pa.types.is_boolean(labels.type):
-        return pc.if_else(labels, "TRUE", "FALSE")
     try:
-        text = labels.cast(pa.string())
+        return spelt(labels)
     except pa.ArrowException:
         return pa.array([None if label is None else str(label) for label in labels.to_pylist()], pa.string())
-    if (is_text(labels.type) or pa.types.is_floating(labels.type)) and pc.any(pc.match_substring(text, "e+")).as_py():
-        short = pc.match_substring_regex(text, r"^-?[1-9](\.[0-9]{1,4})?e\+(0?[5-9]|1[0-4])$")
-        text = pc.coalesce(pc.if_else(short, text, None).cast(pa.float64()).cast(pa.int64()).cast(pa.string()), text)
-    return text
 
 
 def comparable(labels: Any, other: pa.DataType) -> pa.Array:
-    """`label_text`, with text read as numbers or booleans if that is what it will be matched to."""
+    """`label_text`, with text read as numbers, dates or booleans if that is what it will be matched to."""
     labels = decoded(flat(labels))
     other = other.value_type if pa.types.is_dictionary(other) else other
     if not is_text(labels.type):
         return label_text(labels)
-    if is_number(other):
+    if pa.types.is_temporal(other):
+        return label_text(short_dates(labels))
+    if is_number(other) or pa.types.is_decimal(other):
         decimal = pc.match_substring_regex(labels, r"^-?[0-9]{1,15}\.[0-9]+([eE][+-]?[0-9]+)?$|^-?[0-9]e-[0-9]+$")
         return pc.coalesce(label_text(pc.if_else(decimal, labels, None).cast(pa.float64())), label_text(labels))
     return label_text(pc.utf8_upper(labels) if pa.types.is_boolean(other) else labels)

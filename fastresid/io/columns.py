@@ -1,5 +1,6 @@
 """What a column is wanted for, how it is found by name, and which Arrow type holds it."""
 
+import contextlib
 import enum
 import unicodedata
 from collections.abc import Sequence
@@ -11,11 +12,21 @@ from fastresid.errors import FastresidError, listing, suggest
 
 
 class Role(enum.IntEnum):
-    """How a column of a text file is typed. A column wanted twice takes the higher role."""
+    """How a column is typed. A column wanted twice takes the higher role."""
 
     NUMBER = 0  # float64; left as text if some cell is no number, so that the caller can name it
-    VALUE = 1  # whatever it looks like
-    LABEL = 2  # a number only if no spelling is lost: 007 and 7 stay apart
+    VALUE = 1  # whatever it looks like; an ordered factor is an ordered dictionary
+    COPY = 2  # only copied to the result: numbers, unless they are codes such as 250.10 and 250.1
+    LABEL = 3  # a number only if no spelling is lost: 007 and 7 stay apart
+    ORDERED_LABEL = 4  # a label that is wanted as a value too, so an ordered factor keeps its order
+
+    @property
+    def is_label(self) -> bool:
+        return self >= Role.LABEL
+
+    @property
+    def keeps_order(self) -> bool:
+        return self in (Role.VALUE, Role.ORDERED_LABEL)
 
 
 class Reread(Exception):
@@ -64,7 +75,7 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_run_end_encoded(kind):
         return plain(pc.run_end_decode(column))
     if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
-        return column.cast(pa.dictionary(kind.index_type, pa.large_string()))
+        return column.cast(pa.dictionary(kind.index_type, pa.large_string(), kind.ordered))
     replacements = {
         pa.string_view(): pa.large_string(),
         pa.binary_view(): pa.large_binary(),
@@ -74,11 +85,24 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
-    """A type that holds the values of both."""
+    """A type that holds the values of both, and in which equal labels stay equal. Text is the last resort."""
     if a == b or pa.types.is_null(b):
         return a
     if pa.types.is_null(a):
         return b
+    if pa.float32() in (a, b):  # widened, its 0.1 would not be another file's 0.1
+        return pa.string()
     if all(is_number(kind) or pa.types.is_boolean(kind) for kind in (a, b)):
         return pa.float64() if pa.types.is_floating(a) or pa.types.is_floating(b) else pa.int64()
+    if pa.types.is_temporal(a) and pa.types.is_temporal(b):
+        with contextlib.suppress(pa.ArrowException):
+            schemas = [pa.schema({"x": _as_timestamp(kind)}) for kind in (a, b)]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     return pa.string()
+
+
+def _as_timestamp(kind: pa.DataType) -> pa.DataType:
+    """A date as its midnight, and any zone as UTC. Other types stay as they are."""
+    if pa.types.is_date(kind):
+        return pa.timestamp("ms")
+    return pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind

@@ -113,16 +113,50 @@ def _names(reading: _Reading, quoted: bool) -> list[str]:
     )
 
 
+def _is_comment(row: _Row) -> bool:
+    return row.cells[0].startswith("#") and 0 in row.words
+
+
+def _is_record(row: _Row, earlier: list[_Row], delimiter: str, table: _Reading) -> bool:
+    """Whether a row above the table's header looks like data, and not like a title."""
+    names = {name.casefold() for name in table.header.cells}
+    for other in earlier:
+        words = [other.cells[k].lstrip("# ").casefold() for k in other.words]
+        if len(words) > 1 and 2 * sum(word in names for word in words) > len(words):  # an earlier header
+            return True
+    if delimiter != table.delimiter or not row.numbers:
+        return False
+    if not row.words or (len(row.numbers) > 1 and delimiter != BLANKS):
+        return True
+    headers = [other for other in earlier if len(other.words) > 1 and not other.numbers and not _is_comment(other)]
+    return any(len(other.cells) == len(row.cells) for other in headers) or any(
+        (other.numbers, other.words) == (row.numbers, row.words) and all(other.cells) for other in table.body
+    )
+
+
+def _refuse_records_above(table: _Reading, parsed: dict[str, list[_Row]]) -> None:
+    """What is above the header is skipped, so it must hold no data, under this delimiter or another."""
+    for delimiter, rows in parsed.items():
+        above = [row for row in rows if row.end < table.header.end]
+        for k, row in enumerate(above):
+            if not _is_comment(row) and _is_record(row, above[:k], delimiter, table):
+                raise UnclearHeader(
+                    f"line {table.header.end} looks like its header, but line {row.end} above it looks like data. "
+                    "Give each table a file of its own, or delete the lines above the header."
+                )
+
+
 def sniff(lines: list[bytes]) -> Dialect | None:
     """None if the lines hold no table."""
-    readings, head = [], b"".join(lines)
+    parsed, head = {}, b"".join(lines)
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):  # under the wrong delimiter, a wide row is one enormous cell
             if (delimiter == "," or delimiter.encode() in head) and (rows := _rows(lines, delimiter)):
-                readings.append(_reading(rows, delimiter))
-    if not readings:
+                parsed[delimiter] = rows
+    if not parsed:
         return None
-    best = max(readings, key=_Reading.rank)
+    best = max((_reading(rows, delimiter) for delimiter, rows in parsed.items()), key=_Reading.rank)
+    _refuse_records_above(best, parsed)
     quoted = lines[best.header.end - 1].rstrip().endswith(b'"')
     bare = any(lines[row.end - 1].count(b'"') < 2 * sum(map(bool, row.cells)) for row in best.body)
     names = _names(best, quoted)

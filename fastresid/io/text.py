@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Generator, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +11,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Role, UnreadableFile
+from fastresid.io.columns import Role, UnreadableFile, is_number
 from fastresid.io.dialect import BLANKS, LINES, UnclearHeader, sniff, squeezed
 from fastresid.io.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
+from fastresid.io.stored import Stored
+from fastresid.io.twins import Spellings
 from fastresid.threads import in_threads
 
 PIECE = 1 << 21  # bytes
@@ -43,8 +44,8 @@ def _whole_rows(data: bytes, delimiter: str) -> int:
 class TextFile:
     """A delimited text file. `names` lists its columns."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self._encoding = path, encoding or "utf-8"
+    def __init__(self, stored: Stored, encoding: str | None) -> None:
+        self.path, self._stored, self._encoding = stored.path, stored, encoding or "utf-8"
         try:
             "a".encode(self._encoding)
         except (LookupError, ValueError):
@@ -71,7 +72,7 @@ class TextFile:
     def _open(self) -> Iterator[pa.NativeFile]:
         """The text as UTF-8 bytes."""
         try:
-            with pa.input_stream(self.path) as stream:
+            with self._stored.stream() as stream:
                 yield pa.transcoding_input_stream(stream, self._encoding, "utf-8")
         except UnicodeError:
             raise self._unreadable(
@@ -144,19 +145,22 @@ class TextFile:
             text = pc.replace_substring_regex(text, empty, "\\1\n")
         return bytes(text[0].as_py())
 
-    def _table(self, data: bytes, wanted: Mapping[str, Role], as_text: set[str]) -> pa.Table:
+    def _table(
+        self, data: bytes, wanted: Mapping[str, Role], as_text: set[str], spellings: Mapping[str, Spellings]
+    ) -> tuple[pa.Table, dict[str, pa.Array]]:
+        """A piece, and the distinct spellings of its numbers in the columns that `spellings` still asks about."""
         dialect = self._dialect
         if b"\0" in data:
             raise self._unreadable("it holds NUL bytes, so it is damaged. Write it again.")
         data = squeezed(data) if dialect.delimiter == BLANKS else data
-        marks = [dialect.marks[self.names.index(name)] for name, role in wanted.items() if role != Role.LABEL]
+        marks = [dialect.marks[self.names.index(name)] for name, role in wanted.items() if not role.is_label]
         proven = max(".,", key=marks.count) if any(marks) else None
         usual = "," if dialect.delimiter == ";" else "."
         mark = proven or usual
         numbers = {name for name, role in wanted.items() if role == Role.NUMBER} - as_text
         table = self._cells(data, {c: pa.float64() if c in numbers else pa.string() for c in wanted}, mark)
         padded = b" " in data or (dialect.delimiter != "\t" and b"\t" in data)
-        columns = {}
+        columns, distinct = {}, {}
         for name, role in wanted.items():
             column = table[name]
             if column.type == pa.string():
@@ -164,13 +168,15 @@ class TextFile:
                     column = without(pc.ascii_trim_whitespace(column), NO_NUMBER if role == Role.NUMBER else MISSING)
                 elif dialect.quotes_mark_text and pc.min(pc.binary_length(column)).as_py() == 0:
                     column = without(column, [""])
-                if role == Role.NUMBER or (role == Role.VALUE and mark == ","):
+                if role == Role.NUMBER or (not role.is_label and mark == ","):
                     column = self._plain_numbers(name, column, proven, usual)
                 elif mark == ",":
                     column = with_points(column)
-                column = column if name in as_text else typed(column, role)
+                text, column = column, column if name in as_text else typed(column, role)
+                if name in spellings and not spellings[name].settled and is_number(column.type):
+                    distinct[name] = pc.unique(text)
             columns[name] = column
-        return pa.table(columns)
+        return pa.table(columns), distinct
 
     def _plain_numbers(self, name: str, text: pa.ChunkedArray, proven: str | None, usual: str) -> pa.ChunkedArray:
         try:
@@ -181,12 +187,16 @@ class TextFile:
                 "Save it with one decimal mark throughout, and no thousands separators."
             ) from None
 
-    def tables(self, wanted: Mapping[str, Role], as_text: set[str]) -> Iterator[pa.Table]:
+    def tables(
+        self, wanted: Mapping[str, Role], as_text: set[str], spellings: Mapping[str, Spellings]
+    ) -> Iterator[pa.Table]:
         """The wanted columns in pieces, at least one, each typed by itself. Those in `as_text` stay text."""
-        work, rows = functools.partial(self._table, wanted=wanted, as_text=as_text), 0
+        work, rows = functools.partial(self._table, wanted=wanted, as_text=as_text, spellings=spellings), 0
         with self._open() as stream:
             try:
-                for table in in_threads(work, self._pieces(stream), min(pa.cpu_count(), _MAX_THREADS)):
+                for table, distinct in in_threads(work, self._pieces(stream), min(pa.cpu_count(), _MAX_THREADS)):
+                    for name, cells in distinct.items():
+                        spellings[name].add(cells)
                     rows += len(table)
                     yield table
             except _Damage as damage:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,32 @@ from pyarrow import csv
 
 from fastresid.errors import FastresidError
 from fastresid.io.columns import decoded, is_text
+from fastresid.io.factors import is_ordered
 from fastresid.io.files import ARROW, PARQUET
 
 _TEXT = {".csv": ",", ".tsv": "\t"}
 
 
-def check_output(path: Path, inputs: Iterable[Path] = (), *, table: bool = True) -> None:
-    """Refuse, before any work, an output that cannot be written or would replace an input."""
-    if table and path.suffix.lower() not in (*PARQUET, *ARROW, *_TEXT):
-        raise FastresidError(f"Cannot tell the format of {path}. End its name in .parquet, .arrow, .csv or .tsv.")
-    if not path.parent.is_dir():
-        raise FastresidError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
-    if path.exists() and not path.is_file():
-        raise FastresidError(f"Cannot write {path}: it is not a regular file. Choose another name.")
+def same_file(a: Path, b: Path) -> bool:
+    """Whether writing to one would write to the other, through links too. Neither need exist."""
+    return a.samefile(b) if a.exists() and b.exists() else os.path.realpath(a) == os.path.realpath(b)
+
+
+def refuse_replacing(path: Path, inputs: Iterable[Path]) -> None:
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise FastresidError(f"{path} is also an input, and would be overwritten. Choose another name.")
+
+
+def check_output(path: Path, *, table: bool = True) -> None:
+    """Refuse, before any work, an output that cannot be written."""
+    if table and path.suffix.lower() not in (*PARQUET, *ARROW, *_TEXT):
+        raise FastresidError(f"Cannot tell the format of {path}. End its name in .parquet, .arrow, .csv or .tsv.")
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        folder = target.parent if path.is_symlink() else path.parent
+        raise FastresidError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.")
+    if os.path.lexists(target) and not target.is_file():
+        raise FastresidError(f"Cannot write {path}: it is not a regular file. Choose another name.")
 
 
 @contextlib.contextmanager
@@ -70,12 +81,21 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
 
 
+def _for_parquet(table: pa.Table) -> pa.Table:
+    """Parquet keeps the order of a factor only if its levels are text."""
+    for k, field in enumerate(table.schema):
+        if is_ordered(field.type) and not is_text(field.type.value_type):
+            kind = pa.dictionary(field.type.index_type, pa.string(), ordered=True)
+            table = table.set_column(k, field.name, table[k].cast(kind))
+    return table
+
+
 def _writer(file: Any, suffix: str, schema: pa.Schema) -> Any:
     if suffix in PARQUET:
         # On floats, dictionaries, compression and statistics double the time and save next to nothing.
         others = [field.name for field in schema if not pa.types.is_floating(field.type)]
         compression = {name: "snappy" if name in others else "none" for name in schema.names}
-        text = [field.name for field in schema if is_text(field.type)]
+        text = [field.name for field in schema if is_text(field.type) or is_ordered(field.type)]
         return pq.ParquetWriter(file, schema, use_dictionary=text, compression=compression, write_statistics=others)
     if suffix in ARROW:
         return (pa.ipc.new_stream if suffix == ".arrows" else pa.ipc.new_file)(file, schema)
@@ -86,7 +106,17 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
     """Write the pieces of a table as Parquet, Arrow, CSV or TSV, by the extension."""
     suffix = path.suffix.lower()
     pieces = map(_for_spreadsheets, tables) if suffix in _TEXT else iter(tables)
+    pieces = map(_for_parquet, pieces) if suffix in PARQUET else pieces
     first = next(pieces)
     with atomic(path) as temporary, pa.OSFile(str(temporary), "wb") as file, _writer(file, suffix, first.schema) as out:
         for table in itertools.chain([first], pieces):
             out.write_table(table)
+
+
+def write_both(output: Path | None, table: pa.Table, report: Path | None, page: Callable[[Path], None]) -> None:
+    """The table and the report that are asked for: both or neither. `page` writes the report to a given path."""
+    with contextlib.ExitStack() as stack:
+        if report:
+            page(stack.enter_context(atomic(report)))
+        if output:
+            write_tables(output, [table])
