@@ -1,6 +1,7 @@
 """Work in a few threads. NumPy, Arrow and XLA all release the interpreter while they compute."""
 
 import collections
+import contextvars
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +48,7 @@ def in_threads(
             if solo:
                 yield here(item)
             else:
-                pending.append(pool.submit(work, item))
+                pending.append(pool.submit(contextvars.copy_context().run, work, item))
         while pending:
             yield pending.popleft().result()
     finally:

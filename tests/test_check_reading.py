@@ -109,7 +109,7 @@ ORDERS = {
 }
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["memory", "parquet"])
+@pytest.mark.parametrize("saved", [False, True], ids=["memory", "file"])
 @pytest.mark.parametrize("kind", ORDERS)
 def test_the_order_is_the_declared_and_exact_one(kind, saved, tmp_path):
     model = oracle.model_of("gaussian", order="t")
@@ -117,11 +117,11 @@ def test_the_order_is_the_declared_and_exact_one(kind, saved, tmp_path):
     data["t"] = np.tile([2, 0, 3, 1], 20)
     want = fr.residuals(data, model, "sequential", "mean")["sequential_mean"]
     frame = (pl if kind == "polars" else pd).DataFrame(data | {"t": ORDERS[kind](data["t"])})
-    if saved:
-        (frame.write_parquet if kind == "polars" else frame.to_parquet)(tmp_path / "a.parquet")
-    assert (
-        fr.residuals(tmp_path / "a.parquet" if saved else frame, model, "sequential", "mean")["sequential_mean"] == want
-    )
+    if saved and kind in ("pandas, numbers", "pd.cut"):  # Parquet keeps the order of text categories only
+        frame.to_feather(tmp_path / "a")
+    elif saved:
+        (frame.write_parquet if kind == "polars" else frame.to_parquet)(tmp_path / "a")
+    assert fr.residuals(tmp_path / "a" if saved else frame, model, "sequential", "mean")["sequential_mean"] == want
 
 
 def test_tied_means_share_a_bin():

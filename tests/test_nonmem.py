@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -173,3 +174,14 @@ def test_the_fixed_format_reads_as_python_does_or_not_at_all(values, data):
     text[data.draw(st.integers(0, len(text) - 1))] = data.draw(st.sampled_from(b" -+.ED*/:0\xff"))
     if (found := read_fixed(text, 2, [0, 1])) is not None:
         assert found.T.ravel().tolist() == list(map(float, text.tobytes().split()))
+
+
+def test_a_zipped_table_is_read_and_a_rewritten_one_refused(tmp_path):
+    path = nonmem(tmp_path / "a.tab", {"ID": [1, 1], "DV": [2.5, 3.5]})
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(path, "a.tab")
+    assert open_table(tmp_path / "a.zip", "it").read({"DV": Role.NUMBER})["DV"].to_pylist() == [2.5, 3.5]
+    source = open_table(path, "it")
+    nonmem(path, {"ID": [1], "DV": [9.0]})
+    with refused("changed while it was in use"):
+        source.read({"DV": Role.NUMBER})

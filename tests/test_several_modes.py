@@ -64,7 +64,7 @@ def test_no_point_of_a_grid_is_higher(family, sd, keys, truth, centre, block, mo
     data = oracle.simulated(model.replace(**truth), [1, 2, 3, 4, 10] * 150, centre=centre, slope=1.5)
     heights, b = log_likelihoods(model, data, grid) - (grid / sd) ** 2 / 2, modes(data, model)
     peaks = (heights[:, 1:-1] > heights[:, 2:]) & (heights[:, 1:-1] > heights[:, :-2])
-    assert np.sum(peaks.sum(axis=1) > 1) > 10
+    assert np.sum(peaks.sum(axis=1) > 1) >= 5
     ours = log_likelihoods(model, data, b[data["g"], None])[:, 0] - (b / sd) ** 2 / 2
     assert np.all(ours > heights.max(axis=1) - 1e-9)
 

@@ -42,12 +42,9 @@ def _emit(output: Path | None, tables: Iterator["pa.Table"]) -> None:
 
 
 def warn_of_status(table: "pa.Table", by: list[str] | None) -> None:
-    from fastresid.diagnostics.totals import failed
-    from fastresid.engine.labels import describe
+    from fastresid.diagnostics.totals import failed_groups
 
-    if any(map(failed, table["status"].unique().to_pylist())):
-        labels = table.select(list(dict.fromkeys(by or [])))
-        reasons = {describe(labels, row): s for row, s in enumerate(table["status"].to_pylist()) if failed(s)}
+    if reasons := failed_groups(table, list(dict.fromkeys(by or []))):
         warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=1)
 
 
@@ -170,8 +167,9 @@ def check(
     """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
     o.own_process(device, threads)
     o.check_outputs([*records, *(estimates or []), model], output, report)
-    from fastresid.checks.reading import CAUTIONS, leads, outlier_note
+    from fastresid.checks.reading import CAUTIONS, leads, outlier_note, untested
     from fastresid.diagnostics.check import Checker
+    from fastresid.diagnostics.totals import failed_groups
     from fastresid.engine.job import Job
     from fastresid.io.write import write_both
 
@@ -187,9 +185,10 @@ def check(
     write_both(output, table, report, page)
     if output is None:
         deliver(table, output, [*target_notes(table), *leads(table), *CAUTIONS, "", outlier_note(table, len(outliers))])
-    if output is None and len(outliers):
-        print_table(outliers)
-    warn_of_status(table, o.listed(by))
+        if len(outliers):
+            print_table(outliers)
+    if reasons := untested(table, job.by) | failed_groups(table, job.by):
+        warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=1)
 
 
 COMMANDS = (residuals, summarize, check, simulate)

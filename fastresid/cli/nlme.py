@@ -29,11 +29,17 @@ Key = Annotated[list[str] | None, _many("COLUMN", "Columns that identify a recor
 Stratify = Annotated[list[str] | None, _many("COLUMN", "Columns whose combinations are also shown apart.")]
 Column = Annotated[
     list[str] | None,
-    _many("[NAME:]ROLE=COLUMN", "The column of subject, time, observed, trials, endpoint, replicate or a target."),
+    _many(
+        "[NAME:]ROLE=COLUMN",
+        "The column of subject, time, observed, trials, endpoint, replicate or a target. "
+        "endpoint=none says that there is one endpoint.",
+    ),
 ]
 Labels = Annotated[list[str] | None, _many("[NAME:]A,B,...", "All column names of a NONMEM table that has none.")]
 Logged = Annotated[list[str] | None, _many("NAME", "Tables whose outcomes and predictions are natural logs already.")]
-Censored = Annotated[str | None, _many("COLUMN[=VALUE]", "What marks censored records, besides CENS and BLQ.")]
+Censored = Annotated[
+    str | None, _many("COLUMN[=VALUE]", "What marks censored records, besides CENS, BLQ, BQL and censored.")
+]
 Lloq = Annotated[str | None, _many("NUMBER|COLUMN", "Outcomes below this limit are censored.")]
 Units = Annotated[str | None, _many("TEXT", "Units of the outcome, for the labels.")]
 TimeUnits = Annotated[str | None, _many("TEXT", "Units of time, for the labels.")]

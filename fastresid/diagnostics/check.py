@@ -17,12 +17,11 @@ from fastresid.checks.evidence import Evidence, Verdict, add
 from fastresid.checks.records import OUTLIER, RecordSums
 from fastresid.diagnostics.requests import lacks_held_out, refuse_clashes, require_distribution, require_population
 from fastresid.diagnostics.residuals import copied_columns
-from fastresid.diagnostics.totals import SKIPPED, Totals, failed, long_table, merge, other_parameters
+from fastresid.diagnostics.totals import SKIPPED, Totals, failed_groups, long_table, merge, other_parameters
 from fastresid.engine import sampling, stream
 from fastresid.engine.batch import OK, Batch
 from fastresid.engine.covariates import MAX_LEVELS
 from fastresid.engine.job import Job
-from fastresid.engine.labels import describe
 from fastresid.engine.ordering import sequence
 from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import per_record
@@ -73,8 +72,7 @@ def outliers(
     """
     job = Job.open(records, model, **options)
     table, listed = Checker(job.without_modes(), covariates, 0, False, only="outliers", listed=None).run()
-    labels, statuses = table.select(job.by), table["status"].to_pylist()
-    if reasons := {describe(labels, row): status for row, status in enumerate(statuses) if failed(status)}:
+    if reasons := failed_groups(table, job.by):
         warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=2)
     return listed
 
@@ -146,7 +144,6 @@ class Checker:
         table = table.take(np.arange(len(from_second)) + len(from_second) * from_second)
         return first._replace(table=table, outliers=self._most_extreme([first.outliers, second.outliers]))
 
-    @np.errstate(all="ignore")  # a failed group's numbers are discarded
     def _check(self, batch: Batch, *, exact: bool) -> _Found:
         observed = self._observed(batch, exact=exact) if batch.n else None
         # Trouble with simulated data is no fault of the group's own records, so it gets a status apart.

@@ -128,8 +128,7 @@ def _pooled(checker: Checker, *, exact: bool) -> Displays:
         covariates = {name: _as_drawn(x) if is_text(x.type) else x for name, x in covariates.items()}
         return Displays(target, columns, covariates, "typical", mean_target, tallies, clusters.scale_name(job))
 
-    with np.errstate(all="ignore"):
-        return stream.run(job, work, finish)
+    return stream.run(job, work, finish)
 
 
 def from_table(table: Any, target: str | None, covariates: list[str], kind: str) -> Displays:

@@ -55,6 +55,7 @@ def simulate(
     return stream_draws(job, draws, clusters, keep, gather)
 
 
+@np.errstate(all="ignore")  # a group whose numbers overflow fails with a reason
 def stream_draws(
     job: Job, draws: int, clusters: str, keep: str | Sequence[str] | None, finish: Callable[[Iterator[pa.Table]], R]
 ) -> R:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.engine.batch import OK, Batch
+from fastresid.engine.labels import describe
 from fastresid.engine.partition import Partition
 from fastresid.kernels.families import FAMILIES
 from fastresid.model.glmm import GLMM
@@ -75,6 +76,14 @@ def parameter_counts(batch: Batch) -> dict[str, np.ndarray | None]:
 
 def failed(status: str) -> bool:
     return status != OK and not status.startswith(SKIPPED)
+
+
+def failed_groups(table: pa.Table, by: list[str]) -> dict[str, str]:
+    """From a result's `status`: the name of each group that failed, and why."""
+    if not any(map(failed, table["status"].unique().to_pylist())):
+        return {}
+    labels = table.select(by)
+    return {describe(labels, row): status for row, status in enumerate(table["status"].to_pylist()) if failed(status)}
 
 
 def long_table(labels: pa.Table, blocks: list[dict[str, np.ndarray | str]]) -> pa.Table:

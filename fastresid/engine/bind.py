@@ -71,13 +71,12 @@ def _reject_stray_labels(batch: Batch, factor: Grouping, name: str) -> None:
             "a missing or mistyped label. Empty the cell to leave the record out, or correct or rename the label."
         )
 
-    if (stray := stray_labels(factor.labels[name])).any():
+    if (stray := stray_labels(factor.labels[name], lambda: batch.job.source.distinct(name))).any():
         batch.reject(factor.clusters.spread(stray), words)
 
 
 def bind(job: Job, table: pa.Table, start: int) -> Batch:
-    with np.errstate(all="ignore"):  # values that are not finite are reported below
-        batch = _bind(job, Cells(table), start)
+    batch = _bind(job, Cells(table), start)
     for factor in batch.factors:
         for name in factor.columns.column_names:
             _reject_stray_labels(batch, factor, name)

@@ -195,6 +195,7 @@ def _all_clusters(batch: Batch, factor: Grouping) -> pa.Table:
     return labels.take(Partition.of(labels.columns, len(labels)).first).drop_null()
 
 
+@np.errstate(all="ignore")  # a group whose numbers overflow fails with a reason
 def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, T]:
     partial = bool(piece.before or piece.unfinished)
     if partial and any(has_numerals(piece.table[name]) for name in job.covariates):

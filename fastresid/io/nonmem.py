@@ -16,6 +16,7 @@ from fastresid.io.columns import Role, require_column
 from fastresid.io.files import list_files
 from fastresid.io.fortran import read_fixed
 from fastresid.io.sources import Source, is_path, open_source
+from fastresid.io.stored import Stamp, Stored
 from fastresid.memory import pooled
 from fastresid.threads import in_threads
 
@@ -31,7 +32,7 @@ _FINAL = -1_000_000_000
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        with pa.input_stream(path) as stream:
+        with Stored(path).stream() as stream:
             yield stream
     except (OSError, pa.ArrowException) as error:
         raise FastresidError(f"Cannot read {path}: {str(error).splitlines()[0][:300]}") from None
@@ -80,7 +81,7 @@ class NonmemSource(Source):
     """A table that NONMEM wrote. Every column is float64, whatever its role."""
 
     def __init__(self, path: Path, head: list[bytes], labels: Sequence[str] | None, encoding: str | None) -> None:
-        self.path, self.description = path, str(path)
+        self.path, self.description, self._stamp = path, str(path), Stamp(path)
         self.titled = bool(head) and head[0].startswith(_TITLE)
         head = head[self.titled :]
         self._label_line = head.pop(0) if head and not _is_data(head[0]) else b""
@@ -199,6 +200,7 @@ class NonmemSource(Source):
         actual = {name: name if name == TABLE else require_column(name, self.names, self.path) for name in wanted}
         columns = [name for name in self.names if name in actual.values() and name != TABLE] or self.names[:1]
         for table in in_threads(lambda runs: self._table(runs, columns), self._blocks()):
+            self._stamp.refuse_if_changed()
             yield pa.table({name: table[column] for name, column in actual.items()})
 
 

@@ -66,7 +66,7 @@ def trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     if not len(x):
         return
     # The axis is cut into many thin slices, which are summed in one pass and then merged.
-    slices, ends = 4096, axes.get_xlim()
+    slices, ends = 4093, axes.get_xlim()  # a prime, so that no cut falls on a round value with its ties
 
     def add(rows: slice) -> np.ndarray:
         cells = _cell(x[rows], ends, slices).astype(np.intp)
