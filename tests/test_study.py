@@ -128,11 +128,10 @@ def test_every_replicate_is_accounted_for(study, tmp_path, cli):
     want += ["ok", "ok", "duplicate", "invalid records", "ok", "ok"] + ["ok"] * 8 + ["missing records"] * 5
     assert summary["status"][::2].str.split(":").str[0].tolist() == [*want, "unreadable file"]
     assert len(checks) == 26 * 7 and checks["p_value"].notna().sum() == 12 * 7
-    assert overview[["n_planned", "n_analysed", "n_failed", "n_singular", "n_unreadable"]].values.tolist() == [
-        [12, 4, 8, 0, 0],
-        [13, 8, 5, 1, 0],
-        [0, 0, 0, 0, 1],
-    ]
+    np.testing.assert_array_equal(
+        overview[["n_planned", "n_analysed", "n_failed", "n_singular", "n_unreadable"]],
+        [[12, 4, 8, 0, 0], [13, 8, 5, 1, 0], [0, 0, np.nan, np.nan, 1]],
+    )
     good = "scenario == 'a' and rep in (6, 7, 10, 11)"
     assert checks.query(good)["p_value"].tolist() == pytest.approx(
         clean.checks.to_pandas().query(good)["p_value"].tolist()
@@ -148,7 +147,11 @@ def test_shards_then_a_merge(study, tmp_path, computed):
     merged = study()
     assert len(computed) == 6
     assert_same(merged, study("whole", threads=1))
-    assert len(study(shard=(7, 8)).summary) == 0
+    with pytest.warns(fr.FastresidWarning, match="analysed nothing: there are more shards than files"):
+        empty = study(shard=(7, 8))
+    assert len(empty.summary) == 0
+    with pytest.raises(fr.FastresidError, match="no replicate to report on"):
+        empty.report(tmp_path / "report.html")
 
 
 def test_only_stale_parts_are_done_again(study, tmp_path, computed):

@@ -1,7 +1,9 @@
 """A whole simulation study: summaries, checks and an account of every replicate."""
 
+import contextlib
 import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,20 +12,20 @@ import pyarrow as pa
 
 from fastresid.diagnostics.check import DEFAULT_DRAWS
 from fastresid.diagnostics.requests import refuse_clashes
-from fastresid.engine.design import Levels, audit_levels
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import read_estimates
 from fastresid.engine.resources import whole_number
 from fastresid.engine.runtime import Runtime
 from fastresid.engine.sampling import MAX_DRAWS
-from fastresid.errors import FastresidError, names
+from fastresid.errors import FastresidError, FastresidWarning, listing, names
 from fastresid.io.columns import require_column
 from fastresid.io.files import list_files
 from fastresid.io.sources import is_path
 from fastresid.model.files import ModelLike, as_model
 from fastresid.studies import accounts, workers
 from fastresid.studies.folder import Folder, owns
-from fastresid.studies.overview import overview
+from fastresid.studies.levels import audit_named_levels
+from fastresid.studies.overview import COUNTS, SUFFIXES, overview
 from fastresid.studies.parts import Part, Plan
 
 
@@ -38,6 +40,8 @@ class Study(NamedTuple):
         """Write a self-contained page with the overview and its figures."""
         from fastresid.plots.study import write_study_report
 
+        if not len(self.overview):
+            raise FastresidError("This shard holds no replicate to report on. Run the study without `shard`.")
         write_study_report(Path(path), self.overview)
 
 
@@ -73,10 +77,18 @@ def study(
     groups = names([*names(by), *names(replicate)])
     if replicate is None and len(groups) != 1:
         raise FastresidError("Name the column that numbers the replicates with `replicate` (--replicate).")
-    refuse_clashes(groups, ["file", "singular", "measure", "mean", "mcse"])
+    refuse_clashes(groups, ["file", "singular", "measure", *SUFFIXES, *COUNTS])
     seed, draws = whole_number("seed", seed, 0, 2**64 - 1), whole_number("draws", draws, 0, MAX_DRAWS)
     plan = Plan(
-        as_model(model), groups, names(target) or None, df_rule, names(covariates), draws, bool(known), seed, encoding
+        model=as_model(model),
+        by=groups,
+        target=names(target) or None,
+        df_rule=df_rule,
+        covariates=names(covariates),
+        draws=draws,
+        known=bool(known),
+        seed=seed,
+        encoding=encoding,
     )
     everything = _record_files(records, estimates, Path(output))
     files = everything[slice(None) if shard is None else _share(shard)]
@@ -90,26 +102,49 @@ def study(
     todo, report = [file for file in files if file not in parts], progress or (lambda *_: None)
     report(len(parts), len(files))
     job = (plan, table, todo, device, threads)
-    for file, part in workers.locally(*job) if client is None else workers.on_dask(*job, client):
-        folder.save(file, part)
-        parts[file] = part
-        report(len(parts), len(files))
+    with contextlib.closing(workers.locally(*job) if client is None else workers.on_dask(*job, client)) as computed:
+        for file, part in computed:
+            folder.save(file, part)
+            parts[file] = part
+            report(len(parts), len(files))
 
-    parts = {file: parts[file] for file in files}
+    parts, replicate = {file: parts[file] for file in files}, replicate or groups[0]
     if all(part.summary is None for part in parts.values()):
-        errors = [part.error for part in parts.values() if part.error]
-        if shard is None:
-            raise FastresidError(errors[0] if errors else "There are no records in any of the files.")
-        status = pa.table({"status": pa.array([f"unreadable file: {error}" for error in errors], pa.string())})
-        return Study(status, status, pa.table({}))
+        return _without_replicates(parts, shard)
     merged = accounts.account(parts, groups, table, complete=shard is None)
-    result = Study(merged.summary, merged.checks, overview(merged, replicate or groups[0]))
+    result = Study(merged.summary, merged.checks, overview(merged, replicate, draws))
     if shard is None:
-        audit_levels(plan.model, _levels(list(parts.values())))
-        folder.publish(
-            result, {"replicate": replicate or groups[0], "records": _inputs(parts), "estimates": _named(estimates)}
-        )
+        lost = any(status.startswith(("missing records", "unreadable file")) for status in merged.status)
+        audit_named_levels(plan.model, [part.levels for part in parts.values()], records_lost=lost)
+        folder.publish(result, {"replicate": replicate, "records": _inputs(parts), "estimates": _named(estimates)})
+    _warn_of_gaps(result, parts, has_estimates=table is not None)
     return result
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FastresidWarning, stacklevel=4)
+
+
+def _without_replicates(parts: dict[Path, Part], shard: str | tuple[int, int] | None) -> Study:
+    """A whole study is refused. A shard is not, since the other shards may hold replicates."""
+    errors = [part.error for part in parts.values() if part.error]
+    if shard is None:
+        raise FastresidError(errors[0] if errors else "There are no records in any of the files.")
+    cause = "its files gave no records" if parts else "there are more shards than files"
+    _warn(f"Shard {shard} analysed nothing: {cause}.")
+    status = pa.table({"status": pa.array([f"unreadable file: {error}" for error in errors], pa.string())})
+    return Study(status, status, pa.table({}))
+
+
+def _warn_of_gaps(result: Study, parts: dict[Path, Part], has_estimates: bool) -> None:
+    """Say what was not computed, where no replicate's failure says it."""
+    empty = [file for file, part in parts.items() if part.summary is None and part.error is None]
+    if empty and not has_estimates:
+        _warn(f"There are no records in {listing(empty)}. Give the estimates to count the replicates that are missing.")
+    if not any(result.overview["n_analysed"].to_pylist()):
+        _warn("No replicate was analysed, so there are no means or rates. The summary's status says why.")
+    elif result.checks["p_value"].null_count == len(result.checks):
+        _warn("Every check was skipped, so there are no rejection rates. The checks' status says why.")
 
 
 def _places(given: Any) -> list[Any] | None:
@@ -119,7 +154,9 @@ def _places(given: Any) -> list[Any] | None:
 
 def _named(estimates: Any) -> list[str] | str | None:
     places = _places(estimates)
-    return [str(file) for file in list_files(places)] if places else None if estimates is None else "in memory"
+    if places:
+        return [str(file) for file in list_files(places)]
+    return None if estimates is None else "in memory"
 
 
 def _inputs(parts: dict[Path, Part]) -> dict[str, str]:
@@ -159,11 +196,3 @@ def _refuse_if_no_file_fits(plan: Plan, estimates: Estimates | None, files: list
         except FastresidError as error:
             errors.append(error)
     raise min(errors, key=lambda error: type(error) is not FastresidError)
-
-
-def _levels(parts: list[Part]) -> Levels:
-    seen: Levels = {}
-    for part in parts:
-        for column, found in part.levels.items():
-            seen.setdefault(column, {}).update(found)
-    return seen

@@ -17,18 +17,23 @@ from fastresid.errors import FastresidError, listing
 from fastresid.io.columns import Role, common_type, find_column, is_number, is_text
 from fastresid.io.files import partitions
 from fastresid.io.spelling import typed
+from fastresid.studies.levels import joined, judge_references
 from fastresid.studies.parts import Part
 
 FIT_COLUMNS = ("converged", "n_records")
-_KEPT = ("target", "check", "df_rule", "n_records", "n_missing")  # still true of a replicate that failed
+# The columns that are still true of a replicate that failed.
+_HEADINGS, _RECORD_COUNTS = ("target", "check", "df_rule"), ("n_records", "n_missing")
 
 
 class Accounts(NamedTuple):
-    labels: pa.Table  # of each replicate, and of each unreadable file
-    status: np.ndarray
+    """An entry for each replicate, and for each unreadable file whose replicates cannot be named."""
+
+    labels: pa.Table
+    status: np.ndarray  # OK, or why the entry was not analysed
     is_replicate: np.ndarray
-    summary: pa.Table
-    checks: pa.Table
+    sought: dict[str, np.ndarray]  # for each fault that only the estimates reveal, whether they could have
+    summary: pa.Table  # the same number of rows for each entry, in order
+    checks: pa.Table  # likewise
 
 
 def _stack(tables: list[pa.Table]) -> pa.Table:
@@ -89,13 +94,14 @@ def refuse_unclear_fits(estimates: Estimates) -> None:
 
 def _rows(table: pa.Table, count: int, entries: "_Entries") -> pa.Table:
     """Each replicate's rows of `table`, which holds `count` replicates. One that failed keeps only its status."""
-    (labels, status, files, found, _), width = entries, len(table) // count
+    labels, status, files, found = entries.labels, entries.status, entries.files, entries.found
+    width = len(table) // count
     replicate = np.arange(len(found)).repeat(width)
     index = (np.maximum(found, 0)[:, None] * width + np.arange(width)).ravel()
     analysed, absent = (status == OK)[replicate], (found < 0)[replicate]
     columns = {name: labels[name].take(replicate) for name in labels.column_names}
     for name in table.column_names[labels.num_columns :]:
-        hidden = (absent if name.startswith("n_") else None) if name in _KEPT else ~analysed
+        hidden = None if name in _HEADINGS else absent if name in _RECORD_COUNTS else ~analysed
         columns[name] = table[name].take(pa.array(index, mask=hidden))
     columns["status"] = pc.coalesce(columns["status"], pa.array(status, pa.string()).take(replicate))
     return pa.table(columns | {"file": pa.array(files, pa.string()).take(replicate)})
@@ -106,7 +112,7 @@ class _Entries(NamedTuple):
 
     labels: pa.Table
     status: np.ndarray
-    files: np.ndarray
+    files: np.ndarray  # None for a replicate that is in no file
     found: np.ndarray  # among the parts' replicates; -1 if in none
     is_replicate: np.ndarray
 
@@ -122,8 +128,10 @@ class _Entries(NamedTuple):
 
 
 def _once_each(entries: _Entries) -> _Entries:
-    """A replicate that is in several files fails."""
-    same = Partition.of(entries.labels.columns, len(entries.labels))
+    """A replicate that is in several files fails. Entries that lack a label cannot be told to be the same."""
+    count = len(entries.labels)
+    unnamed = np.logical_or.reduce([column.is_null().to_numpy() for column in entries.labels.columns])
+    same = Partition.of([*entries.labels.columns, pa.array(np.where(unnamed, np.arange(count), -1))], count)
     copies: dict[int, list[str]] = {}
     for k in np.flatnonzero(same.spread(same.sizes > 1)).tolist():
         copies.setdefault(int(same.codes[k]), []).append(entries.files[k])
@@ -135,44 +143,71 @@ def _once_each(entries: _Entries) -> _Entries:
 
 def _without_records(estimates: Estimates, seen: pa.Table, unreadable: bool) -> _Entries:
     labels = estimates.unmatched(seen)
-    lost = _Entries.absent(labels, "missing records: none in any file" + " that could be read" * unreadable, None, True)
+    where = "any file that could be read" if unreadable else "any file"
+    lost = _Entries.absent(labels, f"missing records: none in {where}", file=None, is_replicate=True)
     if len(labels) and "converged" in estimates.numbers:
         lost.status[estimates.values("converged", estimates.rows(labels)) == 0] = "missing records: the fit failed"
     return lost
 
 
-def _in_order(lots: list[_Entries]) -> _Entries:
+def _together(lots: list[_Entries]) -> _Entries:
     labels, *others = zip(*lots, strict=True)
-    entries = _Entries(_stack(list(labels)), *map(np.concatenate, others))
+    return _Entries(_stack(list(labels)), *map(np.concatenate, others))
+
+
+def _in_order(entries: _Entries) -> _Entries:
     names = entries.labels.column_names
     keys = [name for name in names if entries.labels[name].null_count < len(entries.labels)] or names[:1]
     return entries.take(pc.sort_indices(entries.labels, [(name, "ascending") for name in keys]).to_numpy())
 
 
+def _sought(entries: _Entries, estimates: Estimates | None, rows: np.ndarray, complete: bool) -> dict[str, np.ndarray]:
+    """`rows` are the estimates' rows for the parts' replicates."""
+
+    def stated(column: str) -> np.ndarray:
+        if estimates is None or column not in estimates.numbers:
+            return np.zeros(len(entries.found), bool)
+        return (entries.found >= 0) & ~np.isnan(estimates.values(column, rows[entries.found]))
+
+    return {
+        "missing records": np.full(len(entries.found), estimates is not None and complete),
+        "not converged": stated("converged"),
+        "count mismatch": stated("n_records"),
+    }
+
+
 def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | None, complete: bool) -> Accounts:
     """If `complete`, these are all of the study's files, so estimates that match none of them lack their records."""
     filled = {file: part for file, part in parts.items() if part.summary is not None}
-    summary, checks = (_stack([part[k] for part in filled.values()]) for k in (0, 1))
+    summaries: list[pa.Table] = [part.summary for part in filled.values()]
+    summary, checks = _stack(summaries), _stack([part.checks for part in filled.values()])
     width = len(summary["target"].unique())
-    sizes = [len(part.summary or ()) // width for part in filled.values()]
+    sizes = [len(table) // width for table in summaries]
     count, labels = sum(sizes), summary.select(by).take(np.arange(0, len(summary), width))
     files, status = np.repeat(np.array(list(map(str, filled)), object), sizes), _first_faults([summary, checks], count)
+    rows = np.empty(0, int)
     if estimates is not None:
-        rows = [estimates.rows(part.summary.select(by))[::width] for part in filled.values() if part.summary]
-        _judge_fits(status, estimates, np.concatenate(rows), summary)
+        rows = np.concatenate([estimates.rows(table.select(by))[::width] for table in summaries])
+        _judge_fits(status, estimates, rows, summary)
+    judge_references(status, joined([part.references for part in filled.values()]))
 
-    unread = []
+    lots = [_Entries(labels, status, files, found=np.arange(count), is_replicate=np.ones(count, bool))]
     errors = {file: f"unreadable file: {part.error}" for file, part in parts.items() if part.error}
     for file, reason in errors.items():
         if file in filled:
             status[files == str(file)] = reason
         else:
             named = _file_labels(file, by)
-            unread.append(_Entries.absent(named, reason, str(file), len(named.drop_null()) > 0))
-    lots = [_once_each(_Entries(labels, status, files, np.arange(count), np.ones(count, bool)))]
+            lots.append(_Entries.absent(named, reason, str(file), is_replicate=len(named.drop_null()) > 0))
+    entries = _once_each(_together(lots))
     if estimates is not None and complete:
-        lots.append(_without_records(estimates, _stack([labels, *(lot.labels for lot in unread)]), bool(errors)))
-    entries = _in_order(lots + unread)
+        entries = _together([entries, _without_records(estimates, entries.labels, unreadable=bool(errors))])
+    entries = _in_order(entries)
     return Accounts(
-        entries.labels, entries.status, entries.is_replicate, *(_rows(t, count, entries) for t in (summary, checks))
+        labels=entries.labels,
+        status=entries.status,
+        is_replicate=entries.is_replicate,
+        sought=_sought(entries, estimates, rows, complete),
+        summary=_rows(summary, count, entries),
+        checks=_rows(checks, count, entries),
     )

@@ -14,7 +14,9 @@ from fastresid import __version__
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import group_parameters, record_parameters
 from fastresid.errors import FastresidError
+from fastresid.io.files import partitions
 from fastresid.io.write import atomic
+from fastresid.studies.levels import Reference
 from fastresid.studies.parts import Part, Plan, digest_of, stamp_of
 
 FORMAT = 1
@@ -24,6 +26,11 @@ MANIFEST = "study.json"
 
 def _hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _meaning(file: Path) -> list[Any]:
+    """What a path adds to its file's bytes: the columns that its folders supply, and the format that it names."""
+    return [partitions(file), file.suffixes]
 
 
 def owns(folder: Path, path: Path) -> bool:
@@ -73,7 +80,8 @@ class Folder:
         if self.estimates is None or summary is None:
             return ""
         rows, model = self.estimates.rows(summary.select(self.plan.by)), self.plan.model
-        used = [name for name in group_parameters(model) + record_parameters(model) if name in self.estimates.numbers]
+        wanted = [*group_parameters(model), *record_parameters(model), "n_records"]  # the count can clear a repeat
+        used = [name for name in wanted if name in self.estimates.numbers]
         values = np.array([np.minimum(rows, 0), *(self.estimates.values(name, rows) for name in used)], float)
         return _hash([used, hashlib.sha256(np.where(np.isnan(values), np.nan, values).tobytes()).hexdigest()])
 
@@ -82,8 +90,13 @@ class Folder:
         if part.error is not None:
             return
         tables = [table for table in (part.summary, part.checks) if table is not None]
-        about = {"file": str(file), "stamp": part.stamp, "digest": part.digest, "levels": part.levels}
-        about |= {
+        about = {
+            "file": str(file),
+            "meaning": _meaning(file),
+            "stamp": part.stamp,
+            "digest": part.digest,
+            "levels": part.levels,
+            "references": part.references,
             "estimates": self._estimates_digest(part.summary),
             "tables": [[len(t), t.column_names] for t in tables],
         }
@@ -99,6 +112,8 @@ class Folder:
             with pq.ParquetFile(self._place(file), page_checksum_verification=True) as stored:
                 both = stored.read()
             about = json.loads(both.schema.metadata[b"fastresid"])
+            if about["meaning"] != _meaning(file):
+                return None
             if about["stamp"] != stamp_of(file) and about["digest"] != digest_of(file):
                 return None
         except (OSError, pa.ArrowException, KeyError, TypeError, ValueError):
@@ -110,7 +125,9 @@ class Folder:
             summary, checks = both.slice(0, rows).select(first), both.slice(rows).select(second)
         if about["estimates"] != self._estimates_digest(summary):
             return None
-        return Part(summary, checks, about["levels"], about["stamp"], about["digest"])
+        references = {column: [Reference(*one) for one in found] for column, found in about["references"].items()}
+        part = Part(summary, checks, about["levels"], references, about["stamp"], about["digest"])
+        return None if about["file"] != str(file) and part.mentions(about["file"]) else part
 
     def publish(self, tables: tuple[pa.Table, ...], inputs: dict[str, Any]) -> None:
         """No table is replaced until all are written."""

@@ -20,7 +20,28 @@ REASONS = {
     "invalid records": "n_invalid_records",
     "missing label": "n_invalid_records",
 }
+_ALWAYS_SHOWN = ("n_planned", "n_analysed", "n_singular", "n_failed")
+COUNTS = (*_ALWAYS_SHOWN, *dict.fromkeys(REASONS.values()), "n_numerical")
 MEASURES = ("dispersion", "rmse", "mean_resid")
+# The columns of the long table of means, and how each is named after its measure in the overview.
+SUFFIXES = {"mean": "", "mcse": "_mcse", "n_replicates": "_n"}
+_DOUBLED = ("dispersion", "zeros", "outliers", "serial", "cluster_spread")  # p is twice the smaller of two tails
+
+
+def _counts(accounts: Accounts, scenarios: Partition) -> dict[str, pa.Array]:
+    """A count of none is null where nothing could have been found."""
+    status, analysed = accounts.status, accounts.status == OK
+    reason = np.array([REASONS.get(words.split(":")[0], "n_numerical") if words != OK else "" for words in status])
+    singular = accounts.summary["singular"].fill_null(False).to_numpy().reshape(len(status), -1)[:, 0]
+    flags = {name: reason == name for name in COUNTS}
+    flags |= {"n_planned": accounts.is_replicate, "n_analysed": analysed, "n_singular": singular}
+    flags["n_failed"] = accounts.is_replicate & ~analysed
+
+    unknown = {REASONS[fault]: scenarios.sum(sought) == 0 for fault, sought in accounts.sought.items()}
+    unknown["n_singular"] = scenarios.sum(analysed) == 0
+    unknown["n_failed"] = scenarios.sum(~accounts.is_replicate) > 0  # a file whose replicates have no names
+    counts = {name: scenarios.sum(flag).astype(np.int64) for name, flag in flags.items()}
+    return {name: pa.array(n, mask=(n == 0) & unknown.get(name, False)) for name, n in counts.items()}
 
 
 def _mean(scenarios: Partition, name: str, values: np.ndarray, rate: bool) -> dict[str, pa.Array]:
@@ -30,42 +51,50 @@ def _mean(scenarios: Partition, name: str, values: np.ndarray, rate: bool) -> di
         mean = scenarios.sum(np.where(present, values, 0.0)) / n
         squares = scenarios.sum(np.where(present, values - scenarios.spread(mean), 0.0) ** 2)
         error = np.sqrt(squares / (n if rate else n - 1) / n)
-    return {name: pa.array(mean, mask=np.isnan(mean)), f"{name}_mcse": pa.array(error, mask=np.isnan(error))}
+    return {
+        name: pa.array(mean, mask=np.isnan(mean)),
+        f"{name}_mcse": pa.array(error, mask=np.isnan(error) | (n < 2)),
+        f"{name}_n": pa.array(n.astype(np.int64)),
+    }
 
 
-def overview(accounts: Accounts, replicate: str) -> pa.Table:
-    labels, status, count = accounts.labels.drop_columns(replicate), accounts.status, len(accounts.status)
+def _can_reject(check: str, target: str, draws: int) -> bool:
+    """A simulated tail is at least 1 / (draws + 1), so with few draws a rate would be 0 whatever the data."""
+    simulated = draws > 0 and target != "sequential"
+    tails = 2 if check.split(":")[0] in _DOUBLED else 1
+    return not simulated or tails / (draws + 1) <= LEVEL
+
+
+def overview(accounts: Accounts, replicate: str, draws: int) -> pa.Table:
+    labels, count = accounts.labels.drop_columns(replicate), len(accounts.status)
     scenarios = Partition.of(labels.columns, count)
-    reason = np.array([REASONS.get(words.split(":")[0], "n_numerical") if words != OK else "" for words in status])
-    singular = accounts.summary["singular"].fill_null(False).to_numpy().reshape(count, -1)[:, 0]
-    flags = {"n_planned": accounts.is_replicate, "n_analysed": status == OK, "n_singular": singular}
-    flags["n_failed"] = accounts.is_replicate & (status != OK)
-    flags |= {name: reason == name for name in [*REASONS.values(), "n_numerical"]}
-    columns = {name: labels[name].take(scenarios.first) for name in labels.column_names}
-    columns |= {name: pa.array(scenarios.sum(flag).astype(np.int64)) for name, flag in flags.items()}
+    columns = {name: labels[name].take(scenarios.first) for name in labels.column_names} | _counts(accounts, scenarios)
 
     for k, target in enumerate(accounts.summary["target"][: len(accounts.summary) // count].to_pylist()):
         for measure in MEASURES:
             values = accounts.summary[measure].to_numpy().reshape(count, -1)[:, k]
             columns |= _mean(scenarios, f"{target}_{measure}", values, rate=False)
     p_values = accounts.checks["p_value"].to_numpy().reshape(count, -1)
-    for name, p in zip(accounts.checks["check"][: p_values.shape[1]].to_pylist(), p_values.T, strict=True):
-        columns |= _mean(scenarios, f"{name}_rejection", np.where(np.isnan(p), np.nan, p <= LEVEL), rate=True)
+    for row, p in zip(accounts.checks[: p_values.shape[1]].to_pylist(), p_values.T, strict=True):
+        tested = ~np.isnan(p) & _can_reject(row["check"], row["target"], draws)
+        columns |= _mean(scenarios, f"{row['check']}_rejection", np.where(tested, p <= LEVEL, np.nan), rate=True)
     return pa.table(columns)
 
 
+def measures_of(table: pa.Table) -> list[str]:
+    """The names of an overview's means and rates."""
+    return table.column_names[table.column_names.index(COUNTS[-1]) + 1 :: len(SUFFIXES)]
+
+
 def split_overview(table: pa.Table) -> tuple[pa.Table, pa.Table]:
-    """For reading: the counts that are not all zero, and the means in a long table."""
-    names = table.column_names
-    scenario = names[: names.index("n_planned")]
-    counts = names[len(scenario) : names.index("n_numerical") + 1]
-    shown = [name for k, name in enumerate(counts) if k < 4 or table[name].to_numpy().any()]
-    measures = [name for name in names[len(scenario) + len(counts) :: 2] if table[name].null_count < len(table)]
+    """For reading: the main counts with the reasons that occur, and every mean and rate in a long table."""
+    scenario = table.column_names[: table.column_names.index(COUNTS[0])]
+    shown = [name for name in COUNTS if name in _ALWAYS_SHOWN or any(table[name].to_pylist())]
+    measures = measures_of(table)
     rows = np.arange(len(table)).repeat(len(measures))
-    long = {name: table[name].take(rows) for name in scenario} | {
-        "measure": pa.array(measures * len(table), pa.string())
-    }
-    for column, suffix in (("mean", ""), ("mcse", "_mcse")):
-        values = np.array([table[name + suffix].to_numpy() for name in measures], float).T.ravel()
-        long[column] = pa.array(values, mask=np.isnan(values))
+    long = {name: table[name].take(rows) for name in scenario}
+    long["measure"] = pa.array(measures * len(table), pa.string())
+    by_scenario = np.tile(np.arange(len(measures)), len(table)) * len(table) + rows
+    for column, suffix in SUFFIXES.items():
+        long[column] = pa.concat_arrays([table[name + suffix].combine_chunks() for name in measures]).take(by_scenario)
     return table.select(scenario + shown), pa.table(long)

@@ -1,6 +1,7 @@
 """The results of one file of records."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,21 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastresid.diagnostics.check import Checker
 from fastresid.diagnostics.summarize import Summary
 from fastresid.engine import stream
-from fastresid.engine.batch import Batch
+from fastresid.engine.batch import OK, Batch
 from fastresid.engine.design import Levels
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import Job
-from fastresid.engine.layout import bounds_of
 from fastresid.engine.runtime import Runtime
 from fastresid.errors import FastresidError
 from fastresid.io.sources import FileSource
 from fastresid.model.glmm import GLMM
+from fastresid.studies.isolation import isolated
+from fastresid.studies.levels import References, joined, references_of
+from fastresid.studies.repeats import written_twice
 
-_REPEAT = 20  # records
 _SINGULAR = 1e-4  # the tolerance of lme4's isSingular
 
 
@@ -56,9 +59,38 @@ class Part(NamedTuple):
     summary: pa.Table | None
     checks: pa.Table | None
     levels: Levels
+    references: References
     stamp: list[int]  # of the file before it was read
     digest: str  # of its bytes
     error: str | None = None
+
+    @staticmethod
+    def failure(error: str) -> "Part":
+        return Part(None, None, {}, {}, [], "", error)
+
+    def mentions(self, text: str) -> bool:
+        tables = [table for table in (self.summary, self.checks) if table is not None]
+        return any(text in status for table in tables for status in table["status"].unique().to_pylist())
+
+    def reworded(self, old: str, new: str) -> "Part":
+        """With other words in its messages."""
+
+        def changed(table: pa.Table | None) -> pa.Table | None:
+            if table is None:
+                return None
+            status = pc.replace_substring(table["status"], old, new)
+            return table.set_column(table.column_names.index("status"), "status", status)
+
+        error = None if self.error is None else self.error.replace(old, new)
+        return self._replace(summary=changed(self.summary), checks=changed(self.checks), error=error)
+
+
+class _Results(NamedTuple):
+    """Of some of a file's replicates."""
+
+    summary: pa.Table
+    checks: pa.Table
+    references: References
 
 
 def stamp_of(path: Path) -> list[int]:
@@ -83,55 +115,42 @@ def _singular(batch: Batch) -> np.ndarray:
     return least < _SINGULAR
 
 
-def _fail_repeats(batch: Batch) -> None:
-    """A replicate whose opening records come again, to the last bit, was written twice to its file.
-
-    To rule out chance the repeat must be long, vary in outcome, and hold some cluster more than once.
-    """
-    groups, clusters = batch.groups, batch.factors[0].clusters if batch.factors else None
-    if clusters.grouped if clusters else not batch.n:
-        return
-    order = np.arange(batch.n) if groups.order is None else groups.order
-    y, eta, codes = (x[order] for x in (batch.data.y, batch.eta, clusters.codes if clusters else groups.codes))
-    part, bounds = np.repeat(np.arange(groups.count), groups.sizes), bounds_of(groups.sizes)
-    start = bounds[part]
-    lengths = np.minimum(np.arange(batch.n) - start, bounds[part + 1] - np.arange(batch.n))
-    varies = np.append(0, np.cumsum(y[1:] != y[:-1]))
-    found = np.flatnonzero(lengths >= _REPEAT)
-    found = found[varies[start[found] + _REPEAT - 1] > varies[start[found]]]
-    for k in range(_REPEAT):
-        found = found[np.logical_and.reduce([x[found + k] == x[start[found] + k] for x in (y, eta, codes)])]
-    for at in found.tolist():
-        first, again = slice(start[at], start[at] + lengths[at]), slice(at, at + lengths[at])
-        distinct = len(np.unique(codes[first])) < lengths[at] if clusters else np.ptp(eta[first]) > 0
-        if distinct and all(np.array_equal(x[first], x[again]) for x in (y, eta, codes)):
-            batch.fail({int(batch.live[part[at]]): f"duplicate: twice in {batch.job.source.description}"})
+def _analyse(summary: Summary, checker: Checker, batch: Batch) -> _Results:
+    batch.fail(dict.fromkeys(written_twice(batch), f"duplicate: twice in {batch.job.source.description}"))
+    faults = batch.status.copy()
+    checks = checker.batch(batch).table
+    batch.status[faults != OK] = faults[faults != OK]  # skipping a group's checks clears its status
+    singular = pa.array(_singular(batch).repeat(len(summary.targets)))
+    table = summary.table(summary.totals(batch)).append_column("singular", singular)
+    return _Results(table, checks, references_of(batch))
 
 
 def compute(plan: Plan, estimates: Estimates | None, path: Path, device: str | None, threads: int | None) -> Part:
     runtime, stamp, digest = Runtime(device, threads), [], ""
     levels: Levels = {}
-    done: list[tuple[pa.Table, pa.Table]] = []
+    done: list[_Results] = []
 
-    def work(batch: Batch) -> tuple[pa.Table, pa.Table]:
-        _fail_repeats(batch)
-        checks = checker.batch(batch).table
-        table = summary.table(summary.totals(batch))
-        return table.append_column("singular", pa.array(_singular(batch).repeat(len(summary.targets)))), checks
-
-    def finish(pieces: Iterator[tuple[pa.Table, pa.Table]]) -> None:
+    def finish(batches: Iterator[list[_Results]]) -> None:
         done.clear()
-        for piece in pieces:  # one at a time, so that a fault further on leaves the names of these replicates
-            done.append(piece)
+        for results in batches:  # one at a time, so that a fault further on leaves the names of these replicates
+            done.extend(results)
 
     error = None
     try:
         stamp, digest = stamp_of(path), digest_of(path)
         summary, checker = plan.verbs(path, estimates, runtime)
-        stream.run(checker.job, work, finish, levels)
+        analyse = functools.partial(_analyse, summary, checker)
+        stream.run(checker.job, functools.partial(isolated, analyse), finish, levels)
     except stream.NoRecords:
         pass
     except (FastresidError, OSError) as fault:
         error = str(fault)
-    tables = [pa.concat_tables(pieces) for pieces in zip(*done, strict=True)] or [None, None]
-    return Part(tables[0], tables[1], levels, stamp, digest, error)
+    return Part(
+        summary=pa.concat_tables([results.summary for results in done]) if done else None,
+        checks=pa.concat_tables([results.checks for results in done]) if done else None,
+        levels=levels,
+        references=joined([results.references for results in done]),
+        stamp=stamp,
+        digest=digest,
+        error=error,
+    )
