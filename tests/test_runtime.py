@@ -2,7 +2,9 @@
 
 import os
 import threading
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,10 +14,19 @@ from fastresid import threads
 from fastresid.engine import cache, resources, runtime
 
 
-def test_threads_follow_the_option_then_slurm_then_affinity(monkeypatch, cli):
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """A machine of 16 CPUs without Slurm. Its folder is empty: a test adds the kernel's files that it needs."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
-    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(resources, "_PROC", tmp_path)
+    for name in ("_control_groups", "_cpu_quotas"):  # without their caches
+        monkeypatch.setattr(resources, name, getattr(resources, name).__wrapped__)
+    return tmp_path
+
+
+def test_threads_follow_the_option_then_slurm_then_affinity(machine, monkeypatch, cli):
     assert resources.thread_count() == 16
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")
     assert (resources.thread_count(), resources.thread_count(5)) == (2, 5)
@@ -34,6 +45,68 @@ def test_nested_work_keeps_to_the_threads_allowed():
 def test_memory_follows_slurm(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "64")
     assert resources.memory_limit() == 64 * 2**20
+
+
+# For each layout: the process's groups; each mount's root, folder, type and options; and the files under the mounts.
+# All allow 2.5 CPUs and 64 MB, in the formats of the kernel's cgroup-v1 and cgroup-v2 manuals.
+QUOTA_1 = {"cpu.cfs_quota_us": 125_000, "cpu.cfs_period_us": 50_000}
+LIMITS_2 = {"cpu.max": "250000 100000", "memory.max": 64_000_000}
+NO_MEMORY_LIMIT_1 = 9223372036854771712
+LAYOUTS = {
+    "v2, set above the process": (
+        "0::/job/step",
+        [("/", "fs", "cgroup2", "rw")],
+        {"fs/job": LIMITS_2, "fs/job/step": {"cpu.max": "max 100000", "memory.max": "max"}},
+    ),
+    "v2, nested in a container": (
+        "0::/pod one/inner",
+        [(r"/pod\040one", "fs", "cgroup2", "rw")],
+        {"fs": {"cpu.max": "800000 100000", "memory.max": 10**9}, "fs/inner": LIMITS_2},
+    ),
+    "v2, path not under the mount": ("0::/elsewhere", [("/pod", "fs", "cgroup2", "rw")], {"fs": LIMITS_2}),
+    "v1 beside v2, set above the process": (
+        "4:memory:/a/b\n3:cpu,cpuacct:/c/d\n2:cpuset:/e\n0::/",
+        [("/", "m", "cgroup", "rw,memory"), ("/", "c", "cgroup", "rw,cpu,cpuacct"), ("/", "u", "cgroup2", "rw")],
+        {
+            "m/a": {"memory.limit_in_bytes": 64_000_000},
+            "m/a/b": {"memory.limit_in_bytes": NO_MEMORY_LIMIT_1},
+            "c/c": QUOTA_1,
+            "c/c/d": QUOTA_1 | {"cpu.cfs_quota_us": -1},
+            "c/e": QUOTA_1 | {"cpu.cfs_quota_us": 1000},  # another process's
+        },
+    ),
+    "v1, container under a limit that it cannot see": (
+        "4:memory:/docker/1\n3:cpu:/docker/1",
+        [("/docker/1", "m", "cgroup", "rw,memory"), ("/", "c", "cgroup", "rw,cpu")],
+        {
+            "m": {
+                "memory.limit_in_bytes": NO_MEMORY_LIMIT_1,
+                "memory.stat": "rss 1\nhierarchical_memory_limit 64000000",
+            },
+            "c": QUOTA_1,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_control_groups_limit_memory_and_threads(machine, monkeypatch, layout):
+    groups, mounts, folders = LAYOUTS[layout]
+    (machine / "cgroup").write_text(groups + "\n")
+    line = "37 36 0:33 {} {machine}/{} rw,relatime shared:9 - {} cgroup {}\n"
+    (machine / "mountinfo").write_text("".join(line.format(*mount, machine=machine) for mount in mounts))
+    for folder, files in folders.items():
+        (machine / folder).mkdir(parents=True, exist_ok=True)
+        for name, value in files.items():
+            (machine / folder / name).write_text(f"{value}\n")
+
+    assert resources.memory_limit() == 64_000_000
+    assert (resources.thread_count(), resources.thread_count(5)) == (3, 5)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    assert resources.thread_count() == 3
+    # The quota leaves no room for the spare thread that a process with every CPU takes.
+    monkeypatch.setattr(runtime, "in_threads", lambda work, items, count, alone: count)
+    assert runtime.Runtime("cpu").stream(abs, [], brief=True) == 3
 
 
 @pytest.fixture
@@ -61,6 +134,27 @@ def test_the_cache_is_private_and_mends_itself(fresh, tmp_path):
     assert fresh(tmp_path) and not fresh(tmp_path)
     entry.chmod(0o666)
     assert fresh(tmp_path) and not fresh(tmp_path)
+
+
+def test_a_kernel_is_reloaded_in_silence(fresh, tmp_path, capfd):
+    assert fresh(tmp_path) and not fresh(tmp_path)
+    assert capfd.readouterr().err == ""  # jaxlib before 0.10.2 warned of SIGILL
+
+
+def test_each_version_of_the_platform_has_its_own_kernels(monkeypatch, tmp_path):
+    class Device:
+        platform = device_kind = "cpu"
+
+        def __init__(self, version):
+            self.client = SimpleNamespace(platform_version=version)
+
+        def __repr__(self):
+            return "the same card"
+
+    monkeypatch.setenv("FASTRESID_CACHE", str(tmp_path))
+    for version in ("cuda 12090", "cuda 13000", "cuda 12090"):
+        cache.compiled(jax.lax.neg, (), (np.float32(1),), Device(version))
+    assert len(list((tmp_path / "kernels").iterdir())) == 2
 
 
 def test_a_folder_that_is_shared_or_cannot_be_made_is_not_used(fresh, tmp_path):

@@ -95,7 +95,8 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
     with _locks.setdefault(key, threading.Lock()):
         if key not in _compiled:
             words = [f"{x.__module__}.{x.__name__}" if inspect.isfunction(x) else x for x in (function, *static)]
-            name = repr((words, *key[2:], device.device_kind, _build()))
+            # One jaxlib serves both CUDA 12 and CUDA 13, which only the platform's version tells apart.
+            name = repr((words, *key[2:], device.device_kind, device.client.platform_version, _build()))
             folder = cache_folder()
             path = folder and folder / hashlib.sha256(name.encode()).hexdigest()
             kernel = path and _load(path, device)
