@@ -6,10 +6,13 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from statsmodels.regression.mixed_linear_model import MixedLMParams
 
 import fastresid as fr
 
-pytestmark = pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::statsmodels.tools.sm_exceptions.ModelWarning", "error::fastresid.FastresidWarning"
+)
 F, L = sm.families, sm.families.links
 
 
@@ -80,6 +83,41 @@ def test_glm(data, outcome, family, columns):
     assert model.n_fixed == 4
 
 
+def poisson(data):
+    return smf.glm("count ~ x + w", data, family=F.Poisson())
+
+
+@pytest.mark.filterwarnings("ignore:.*full_output:FutureWarning")
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda d, steps: poisson(d).fit(maxiter=steps),
+        lambda d, steps: poisson(d).fit(method="bfgs", max_start_irls=0, maxiter=steps),
+        lambda d, steps: poisson(d).fit(method="bfgs", max_start_irls=0, maxiter=steps, full_output=False),
+        lambda d, steps: poisson(d).fit_constrained("w = 0.1", maxiter=steps),
+        lambda d, steps: poisson(d).fit_regularized(alpha=0.01, refit=True, cnvrg_tol=1e-3, maxiter=steps),
+        lambda d, steps: smf.mixedlm("y ~ x", d, groups="g").fit(method="nm", maxiter=steps),
+    ],
+    ids=["irls", "optimiser", "no verdict", "constrained", "regularised", "mixed"],
+)
+def test_only_a_fit_that_did_not_converge_is_warned_of(data, fit):
+    fr.from_statsmodels(fit(data.dropna(), 200))
+    stopped = fit(data.dropna(), 1)
+    with pytest.warns(fr.FastresidWarning, match="did not converge"):
+        fr.from_statsmodels(stopped)
+
+
+def test_a_covariance_held_at_zero_is_not_a_parameter(data):
+    free = MixedLMParams.from_components(np.ones(2), np.eye(2))
+    fit = smf.mixedlm("y ~ x", data.dropna(), groups="g", re_formula="~x").fit(free=free)
+    assert fr.from_statsmodels(fit)[0].n_parameters == 5  # two coefficients, two sds and sigma
+
+
+def without_data(fit):
+    fit.remove_data()
+    return fit
+
+
 @pytest.mark.parametrize(
     ("fit", "words"),
     [
@@ -91,6 +129,8 @@ def test_glm(data, outcome, family, columns):
         (lambda d: smf.glm("count ~ x", d, family=F.Poisson()).fit(scale="X2"), "quasi-likelihood"),
         (lambda d: smf.glm("y ~ x", d, freq_weights=d["size"]).fit(), "freq_weights"),
         (lambda d: smf.mixedlm("y ~ 1", d, groups="g", vc_formula={"two": "0 + x + w"}).fit(), "several effects"),
+        (lambda d: sm.MixedLM(d.y.values, d[["x"]].values, d.room.values).fit_regularized(), "Refit the selected"),
+        (lambda d: without_data(poisson(d).fit()), "before calling remove_data"),
     ],
 )
 def test_refusals(data, fit, words):

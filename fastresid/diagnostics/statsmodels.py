@@ -1,13 +1,14 @@
 """Turns a statsmodels fit into a model and records."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastresid.errors import FastresidError, listing, names, suggest
+from fastresid.errors import FastresidError, FastresidWarning, listing, names, suggest
 from fastresid.io.columns import Role
 from fastresid.io.sources import open_source
 from fastresid.model.glmm import GLMM, RandomEffect
@@ -19,6 +20,7 @@ _FAMILIES = {"Gaussian": "gaussian", "Binomial": "binomial", "Poisson": "poisson
 _FAMILIES |= {"NegativeBinomial": "nbinom2", "Gamma": "gamma"}
 _LINKS = ("log", "logit", "probit", "cloglog")
 _POWERS = {1.0: "identity", -1.0: "inverse", 0.5: "sqrt"}
+_LAST_STEP = 0.05  # standard errors: a fit whose next Newton step is shorter has converged
 
 
 def from_statsmodels(
@@ -29,12 +31,15 @@ def from_statsmodels(
     The records are the rows that were fitted, with their index in `row_name`.
     keep: further columns of the data to copy. order: its column of time or position within a cluster.
     data: the data frame that holds them, if the fit does not.
+    A fit that did not converge is converted with a warning.
     """
     model = getattr(result, "model", None)
     convert = {"MixedLM": _mixed, "GLM": _glm}.get(type(model).__name__)
     if model is None or convert is None or not hasattr(result, "scale"):
         given = type(result).__name__
         raise FastresidError(f"Cannot convert a {given}. Give what fit() returns for a statsmodels MixedLM or GLM.")
+    if model.endog is None:
+        raise FastresidError("The fit no longer holds its records. Convert it before calling remove_data().")
     index = model.data.row_labels
     columns: Columns = {"row_name": np.arange(len(model.endog)) if index is None else _labels(index)}
     keys = convert(result, columns)
@@ -44,7 +49,22 @@ def from_statsmodels(
             raise FastresidError(f"The records already have another column {name!r}. Rename it in the data.")
         columns[name] = values
     records = open_source(columns).read(dict.fromkeys(columns, Role.VALUE))
+    if not _converged(result):
+        warnings.warn("The fit did not converge, and is converted as it stands.", FastresidWarning, stacklevel=2)
     return GLMM(outcome="outcome", fixed="fixed", order=order, **keys), records
+
+
+def _converged(result: Any) -> bool:
+    """Each way of fitting keeps its verdict in another place."""
+    result = getattr(result, "results_constrained", result)  # a constrained fit is a shell round the real one
+    if hasattr(result, "converged"):
+        return bool(result.converged)
+    if verdict := getattr(result, "mle_retvals", None):
+        return bool(verdict["converged"])
+    # With full_output=False the optimiser's verdict is lost.
+    params = np.asarray(result.params)
+    score, hessian = result.model.score(params), result.model.hessian(params, observed=False)
+    return bool(np.isfinite(hessian).all() and score @ np.linalg.pinv(-hessian) @ score < _LAST_STEP**2)
 
 
 def _labels(values: Any) -> np.ndarray:
@@ -82,6 +102,11 @@ def _term(columns: Columns, name: str, values: np.ndarray) -> str:
 
 def _mixed(result: Any, columns: Columns) -> dict[str, Any]:
     model = result.model
+    if not hasattr(result, "freepat"):  # only fit() sets it
+        raise FastresidError(
+            "MixedLM.fit_regularized keeps the variances of another, unpenalised fit, and never reports a failure "
+            "to converge. Refit the selected terms with fit()."
+        )
     columns |= {"outcome": model.endog, "fixed": model.exog @ np.asarray(result.fe_params)}
     columns["group"] = _labels(model.groups)
     random = []
@@ -93,7 +118,10 @@ def _mixed(result: Any, columns: Columns) -> dict[str, Any]:
         terms = [_term(columns, name, z) for name, z in zip(model.data.exog_re_names, model.exog_re.T, strict=False)]
         random.append(RandomEffect("group", terms, list(sd), list(correlation[np.tril_indices(len(sd), -1)])))
     random += [_component(model, k, variance, columns) for k, variance in enumerate(result.vcomp)]
-    return {"family": "gaussian", "sigma": np.sqrt(result.scale), "n_fixed": model.k_fe, "random": random}
+    keys = {"family": "gaussian", "sigma": np.sqrt(result.scale), "n_fixed": model.k_fe, "random": random}
+    if result.freepat is not None:  # variances and covariances that `free` holds fixed were not estimated
+        keys["n_parameters"] = model.k_fe + np.count_nonzero(result.freepat.get_packed(use_sqrt=False)) + 1
+    return keys
 
 
 def _component(model: Any, k: int, variance: float, columns: Columns) -> RandomEffect:
