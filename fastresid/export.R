@@ -22,6 +22,19 @@
     if (!family$link %in% links) refuse("the ", family$link, " link is not supported. Use ", toString(links), ".")
   }
 
+  # One entry for each random term. In both packages its columns of Z, like its modes, run cluster by cluster.
+  random_blocks <- function(terms, factors, z, modes, covariances) {
+    factors <- factors[attr(factors, "assign")]
+    sizes <- lengths(terms) * vapply(factors, nlevels, 0)
+    lapply(seq_along(terms), function(k) {
+      own <- sum(sizes[seq_len(k - 1)]) + seq_len(sizes[k])
+      list(
+        cluster = safe_name(names(factors)[k]), labels = factors[[k]], terms = terms[[k]],
+        z = z[, own, drop = FALSE], modes = modes[own], covariance = covariances[[k]]
+      )
+    })
+  }
+
   from_lme4 <- function(fit) {
     part <- function(name) lme4::getME(fit, name)
     family <- stats::family(fit)
@@ -30,7 +43,6 @@
     frame <- stats::model.frame(fit)
     sigma <- if (name %in% c("gaussian", "gamma")) stats::sigma(fit) else 1
     y <- part("y")
-    prior <- stats::weights(fit)
     trials <- NULL
     weights <- stats::model.weights(frame)
     if (name == "binomial" && is.matrix(frame[[1]])) {
@@ -44,8 +56,11 @@
 
     # lme4 shrinks the modes with sigma * Lambda, which for glmer is not what every version's VarCorr prints.
     root <- part("Lambdat")
-    if (lme4::isGLMM(fit) && name %in% c("gaussian", "gamma")) {
+    # With a free scale, glmer's value of it gives the modes, but is far from the sd of the population.
+    conditional_only <- lme4::isGLMM(fit) && name %in% c("gaussian", "gamma")
+    if (conditional_only) {
       mu <- part("mu")
+      prior <- if (is.null(weights)) 1 else weights
       score <- prior * (y - mu) * family$mu.eta(family$linkfun(mu)) / family$variance(mu)
       u <- part("u")
       if (sum((as.vector(root %*% (part("Zt") %*% score)) - u)^2) > 0.01 * sum(u^2) + 1e-12) {
@@ -61,15 +76,27 @@
     progress <- fit@optinfo$conv
     list(
       family = name, link = family$link, frame = frame, y = y, trials = trials, weights = weights,
-      eta = as.vector(part("X") %*% part("beta")) + part("offset"),
+      fixed = as.vector(part("X") %*% part("beta")) + part("offset"),
+      predictor = if (lme4::isGLMM(fit)) fit@resp$eta else part("mu"),
       shared = switch(name,
         gaussian = list(sigma = sigma),
         gamma = list(shape = sigma^-2),
         nbinom2 = list(theta = environment(family$aic)$.Theta)
       ),
-      z = part("Z"), terms = terms, factors = part("flist"), covariances = covariances,
-      n_fixed = length(part("beta")), converged = all(progress$opt == 0, progress$lme4$code == 0)
+      blocks = random_blocks(terms, part("flist"), part("Z"), as.vector(part("b")), covariances),
+      n_fixed = length(part("beta")), n_parameters = stats::nobs(fit) - stats::df.residual(fit),
+      conditional_only = conditional_only, converged = all(progress$opt == 0, progress$lme4$code == 0)
     )
+  }
+
+  # Which of a glmmTMB formula's random terms are smooths. Each is fitted as the effects of one dummy cluster.
+  smooth_terms <- function(random) {
+    for (info in random$smooth_info) {
+      if (inherits(info$sm, c("random.effect", "fs.interaction"))) {
+        refuse("the smooth ", info$sm$label, " is a random effect. Write it as one, as in (1 | g).")
+      }
+    }
+    names(random$cnms) == "dummy" & vapply(random$cnms, `[`, "", 1) == "dummy1"
   }
 
   from_glmmtmb <- function(fit) {
@@ -80,26 +107,34 @@
       beta = "precision", betabinomial = "precision"
     )
     check_family(name, family, names(scales))
-    data <- fit$obj$env$data
-    if (length(data$termszi) || length(data$termsdisp)) {
+    random <- fit$modelInfo$reTrms
+    if (!all(smooth_terms(random$zi), smooth_terms(random$disp))) {
       refuse("random effects in ziformula or dispformula are not supported. Keep them in the main formula.")
     }
+    if (!is.null(fit$modelInfo$map[["b"]])) refuse("random effects that `map` fixes or ties are not supported. Free b.")
+
+    # predict() and VarCorr() run the model as it stands in this environment, which the caller's fit shares.
+    state <- fit$obj$env
+    data <- state$data
+    best <- state$last.par.best
+    on.exit(list2env(list(data = data, last.par.best = best), state))
+    estimated <- state$last.par.best <- fit$fit$parfull # which collect = TRUE resets
+    for (k in seq_along(data$terms)) state$data$terms[[k]]$fullCor <- 1 # undoes full_cor = FALSE
+    state$data$yobs[is.na(data$yobs)] <- 0 # or predict() loses a row for each outcome that na.pass kept
+    fit$frame <- structure(fit$frame, na.action = NULL) # or predict() pads the rows that na.exclude dropped
+    predicted <- function(type) as.vector(stats::predict(fit, type = type))
+
+    parameters <- state$parList(par = estimated)
     formulas <- fit$modelInfo$allForm
-    betas <- glmmTMB::fixef(fit)
-    predictor <- function(x, beta, offset) {
-      # Coefficients of columns dropped for rank deficiency are NA, and the matrix lacks those columns.
-      x <- glmmTMB::getME(fit, x)
-      as.vector(x %*% if (length(beta) > ncol(x)) beta[!is.na(beta)] else beta) + offset
-    }
     constant <- function(formula) identical(formula[[length(formula)]], 1)
     shared <- own <- list()
 
-    inflated <- length(betas$zi) > 0
+    inflated <- length(parameters$betazi) > 0
     if (inflated && name %in% c("gaussian", "gamma", "beta")) {
       refuse("zero inflation is supported for count families only, not ", name, ".")
     }
     if (inflated) {
-      zero <- stats::plogis(predictor("Xzi", betas$zi, data$zioffset))
+      zero <- predicted("zprob")
       if (constant(formulas$ziformula)) shared$zero_inflation <- zero[1] else own$zero_inflation <- zero
     }
     if (!is.na(key <- scales[[name]])) {
@@ -109,8 +144,7 @@
         shared[[key]] <- convert(stats::sigma(fit))
       } else {
         # The predictor's scale has changed between versions, and predict() knows which is in force.
-        fit$frame <- structure(fit$frame, na.action = NULL)
-        own[[key]] <- convert(as.vector(stats::predict(fit, type = "disp")))
+        own[[key]] <- convert(predicted("disp"))
       }
     }
 
@@ -129,12 +163,23 @@
       y <- y * data$weights
       trials <- data$weights
     }
-    random <- fit$modelInfo$reTrms$cond
+
+    blocks <- random_blocks(random$cond$cnms, random$cond$flist, data$Z, parameters[["b"]], glmmTMB::VarCorr(fit)$cond)
+    # The modes of an rr() term are latent scores, which its loadings turn into effects.
+    loadings <- fit$obj$report(estimated)$fact_load
+    for (k in which(lengths(loadings) > 0)) {
+      scores <- matrix(blocks[[k]]$modes, nrow(loadings[[k]]))[seq_len(ncol(loadings[[k]])), , drop = FALSE]
+      blocks[[k]]$modes <- as.vector(loadings[[k]] %*% scores)
+    }
+    smooth <- smooth_terms(random$cond)
+    fixed <- as.vector(glmmTMB::getME(fit, "X") %*% parameters[["beta"]]) + data$offset
+    for (block in blocks[smooth]) fixed <- fixed + as.vector(block$z %*% block$modes)
     list(
-      family = name, link = family$link, frame = fit$frame, y = y, trials = trials,
-      eta = predictor("X", betas$cond, data$offset), shared = shared, own = own,
-      z = data$Z, terms = random$cnms, factors = random$flist, covariances = glmmTMB::VarCorr(fit)$cond,
-      n_fixed = sum(!is.na(betas$cond)), converged = fit$fit$convergence == 0 && !isFALSE(fit$sdr$pdHess)
+      family = name, link = family$link, frame = fit$frame, y = y, trials = trials, shared = shared, own = own,
+      fixed = fixed, predictor = predicted("link"), blocks = blocks[!smooth],
+      # Counted here, since df.residual() omits a REML fit's coefficients before glmmTMB 1.1.10.
+      n_fixed = sum(names(estimated) == "beta"), n_parameters = sum(!names(estimated) %in% c("b", "bzi", "bdisp")),
+      conditional_only = FALSE, converged = fit$fit$convergence == 0 && !isFALSE(fit$sdr$pdHess)
     )
   }
 
@@ -148,26 +193,40 @@
     columns
   }
 
-  # Values come from Z, whatever contrasts or bases made them. Each record has one cluster's columns in a block.
-  add_random <- function(out, parts) {
-    start <- 0
-    for (k in seq_along(parts$terms)) {
-      place <- attr(parts$factors, "assign")[k]
-      cluster <- safe_name(names(parts$factors)[place])
-      labels <- parts$factors[[place]]
-      terms <- parts$terms[[k]]
-      q <- length(terms)
-      covariance <- parts$covariances[[k]]
-      if (q > 16) refuse("the random effect of ", cluster, " has ", q, " terms, and at most 16 are supported.")
+  # Adds each term's value in every record. Values come from Z, whatever contrasts or bases made them.
+  with_values <- function(block) {
+    q <- length(block$terms)
+    if (q > 16) refuse("the random effect of ", block$cluster, " has ", q, " terms, and at most 16 are supported.")
+    slope <- function(j) as.vector(block$z %*% rep(as.double(seq_len(q) == j), nlevels(block$labels)))
+    block$values <- lapply(seq_len(q), function(j) if (block$terms[j] == "(Intercept)") 1 else slope(j))
+    block
+  }
+
+  # The export must be the model that was fitted: with the fit's modes, it has to give the fit's linear predictor.
+  check_predictor <- function(parts) {
+    rebuilt <- parts$fixed
+    for (block in parts$blocks) {
+      modes <- matrix(block$modes, ncol = length(block$terms), byrow = TRUE)
+      for (j in seq_along(block$terms)) rebuilt <- rebuilt + block$values[[j]] * modes[as.integer(block$labels), j]
+    }
+    if (!isTRUE(max(abs(rebuilt - parts$predictor)) <= 1e-6 * max(abs(parts$predictor), abs(parts$fixed)))) {
+      refuse(
+        "this fit's linear predictor is not a fixed part plus the effects of each record's own clusters, as happens ",
+        "with gamm4 and with multiple membership. Use plain random terms, and fit smooths with glmmTMB's s()."
+      )
+    }
+  }
+
+  add_random <- function(out, blocks) {
+    for (k in seq_along(blocks)) {
+      block <- blocks[[k]]
+      cluster <- block$cluster
+      covariance <- block$covariance
+      q <- length(block$terms)
       if (!identical(dim(covariance), c(q, q))) refuse("the covariance structure of ", cluster, " is not supported.")
-      out$records <- add_column(out$records, cluster, sub("^$", "(blank)", levels(labels))[labels])
-      terms <- ifelse(terms == "(Intercept)", "1", make.names(safe_name(terms), unique = TRUE))
-      for (j in which(terms != "1")) {
-        columns <- start + seq(j, by = q, length.out = nlevels(labels))
-        values <- as.vector(parts$z %*% replace(numeric(ncol(parts$z)), columns, 1))
-        out$records <- add_column(out$records, terms[j], values)
-      }
-      start <- start + q * nlevels(labels)
+      out$records <- add_column(out$records, cluster, sub("^$", "(blank)", levels(block$labels))[block$labels])
+      terms <- ifelse(block$terms == "(Intercept)", "1", make.names(safe_name(block$terms), unique = TRUE))
+      for (j in which(terms != "1")) out$records <- add_column(out$records, terms[j], block$values[[j]])
 
       sd <- sqrt(diag(covariance))
       pairs <- upper.tri(covariance) # by columns, which is the lower triangle by rows
@@ -191,22 +250,24 @@
     } else {
       refuse("cannot export a ", class(fit)[1], ". Give a fit from lmer, glmer, glmer.nb or glmmTMB.")
     }
+    parts$blocks <- lapply(parts$blocks, with_values)
+    check_predictor(parts)
     y <- as.vector(parts$y)
     if (!parts$family %in% c("gaussian", "gamma", "beta")) {
       if (!is_whole(c(y, parts$trials))) refuse("a ", parts$family, " outcome must be a whole count, of whole trials.")
       y <- round(y)
     }
     rows <- attr(parts$frame, "row.names")
-    columns <- list(outcome = y, trials = parts$trials, weights = parts$weights, fixed = parts$eta)
+    columns <- list(outcome = y, trials = parts$trials, weights = parts$weights, fixed = parts$fixed)
     columns <- lapply(c(Filter(Negate(is.null), columns), parts$own), as.double)
-    counts <- list(n_fixed = parts$n_fixed, n_parameters = stats::nobs(fit) - stats::df.residual(fit))
-    estimates <- c(counts, parts$shared)
+    estimates <- c(parts[c("n_fixed", "n_parameters")], parts$shared)
     keys <- c(names(columns), names(estimates))
     out <- list(
       keys = c(list(family = parts$family, link = parts$link), stats::setNames(as.list(keys), keys), order = order),
       records = c(list(row_name = rows), columns), estimates = estimates, random = list(), converged = parts$converged
     )
-    out <- add_random(out, parts)
+    if (parts$conditional_only) out$keys$conditional_only <- TRUE
+    out <- add_random(out, parts$blocks)
 
     if (!is.null(data)) {
       places <- match(rows, attr(data, "row.names"))
@@ -228,6 +289,7 @@
 
   model_text <- function(fit, numbers) {
     line <- function(key, value, many = FALSE) {
+      if (isTRUE(value)) return(paste(key, "= true"))
       known <- numbers & value %in% names(fit$estimates) & !key %in% c("cluster", "terms", "order")
       text <- paste0('"', gsub('(["\\\\])', "\\\\\\1", value), '"')
       text[known] <- tolower(sub("NA", "nan", digits(unlist(fit$estimates[value[known]]))))
@@ -325,7 +387,7 @@
         model <<- readLines(path, encoding = "UTF-8")
       }
       if (!identical(text, model)) {
-        refuse("this fit's family, link or random terms differ from ", path, ". Give each model its own folder.")
+        refuse("this fit needs another model file than ", path, ". Give each model its own folder.")
       }
     }
 

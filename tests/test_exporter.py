@@ -51,8 +51,15 @@ def test_the_command_prints_the_script(cli):
     assert done.out.isascii()  # so that it survives any terminal's encoding
 
 
+def exported(fits, case):
+    if not (fits / case).exists():
+        pytest.skip("this glmmTMB cannot fit the case")
+    (records,) = (fits / case).glob("records.*")
+    return records, fr.load_model(fits / case / "model.toml")
+
+
 def test_every_family_is_a_case(fits):
-    assert {fr.load_model(fits / case / "model.toml").family for case in CASES} == set(FAMILIES)
+    assert {fr.load_model(path).family for path in fits.glob("*/model.toml")} == set(FAMILIES)
 
 
 def modes_of(records, model, block):
@@ -67,17 +74,63 @@ def modes_of(records, model, block):
 
 @pytest.mark.parametrize("case", CASES)
 def test_resolved_modes_and_residuals_match_the_package(fits, case):
-    (records,), model = (fits / case).glob("records.*"), fr.load_model(fits / case / "model.toml")
+    records, model = exported(fits, case)
     assert not any(block.modes for block in model.random)
     want, got = pd.read_csv(fits / case / "expected.csv"), fr.residuals(records, model, "conditional")
     assert_allclose(got["conditional_mean"], want["mean"], rtol=1e-6)
     assert_allclose(got["conditional_pearson_resid"], want["pearson"], atol=1e-6)
     assert len(got) - model.n_parameters == want["df"][0]
+    assert bool(model.conditional_only) == (case in ("glmer_gamma", "glmer_gaussian"))
 
-    for block in model.random:
+    for block in model.random if case != "tmb_reduced" else ():  # for which R reports latent scores, and not modes
         ranef = pd.read_csv(fits / case / f"modes-{block.cluster}.csv", index_col=0)
         modes = modes_of(records, model, block)
         assert_allclose(modes.set_axis(modes.index.astype(str)).loc[ranef.index.astype(str)], ranef, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", ["tmb_smooth", "tmb_smooths", "tmb_smooths_mixed"])
+def test_a_smooth_is_part_of_the_fixed_predictor(fits, case):
+    records, model = exported(fits, case)
+    assert [block.cluster for block in model.random] == (["g"] if case == "tmb_smooths_mixed" else [])
+    got, want = fr.residuals(records, model, "marginal").to_pandas(), pd.read_csv(fits / case / "expected.csv")["mean"]
+    if model.random:
+        modes = pd.read_csv(fits / case / "modes-g.csv", index_col=0).iloc[:, 0]
+        want -= modes[got.g.astype(int)].to_numpy()
+    assert_allclose(got.marginal_mean, want, atol=1e-8)
+
+
+def test_coefficients_that_map_fixes_or_ties_are_not_counted(fits):
+    assert exported(fits, "tmb_mapped")[1].n_fixed == 2
+
+
+def test_a_missing_outcome_keeps_its_row(loop):
+    assert list(pd.read_csv(loop / "gap" / "records.csv").outcome.isna()) == [row == 1 for row in range(60)]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda *given: fr.residuals(*given, "marginal"),
+        lambda *given: fr.residuals(*given, "loo"),
+        lambda *given: fr.summarize(*given, "sequential"),
+        lambda *given: fr.summarize(*given, "marginal"),
+        lambda *given: fr.check(*given),
+        lambda *given: fr.simulate(*given, clusters="new"),
+    ],
+)
+def test_nothing_is_integrated_over_the_sd_of_a_glmer_fit_with_a_free_scale(fits, work):
+    with pytest.raises(fr.FastresidError, match="Refit it with glmmTMB"):
+        work(*exported(fits, "glmer_gamma"))
+
+
+def test_a_task_of_such_fits_is_summarised_without_the_marginal_target_and_is_no_study(loop, tmp_path):
+    given, options = (loop / "gamma" / "records", loop / "gamma" / "model.toml"), {"by": "replicate"}
+    options["estimates"] = loop / "gamma" / "estimates"
+    summary = fr.summarize(*given, **options).to_pandas().set_index("target")
+    assert summary.status["conditional"] == "ok"
+    assert re.match("skipped.*glmmTMB", summary.status["marginal"]) and np.isnan(summary.rmse["marginal"])
+    with pytest.raises(fr.FastresidError, match="Refit it with glmmTMB"):
+        fr.study(*given, tmp_path / "out", **options)
 
 
 @pytest.mark.parametrize("folder", ["default", "csv"])
@@ -125,6 +178,9 @@ REFUSALS = {
     "inflation": "random effects in ziformula",
     "hurdle": "count families only",
     "terms": "20 terms, and at most 16",
+    "membership": "each record's own clusters",
+    "tied": "`map` fixes or ties",
+    "disguised": "s(g) is a random effect",
     "class": "cannot export a lm",
     "column": "no plain column 'site'",
     "model": "Give each model its own folder",
@@ -134,5 +190,8 @@ REFUSALS = {
 
 @pytest.mark.parametrize("case", REFUSALS)
 def test_refusals(loop, case):
-    assert REFUSALS[case] in pd.read_csv(loop / "refusals.csv", index_col=0).messages[case]
+    message = pd.read_csv(loop / "refusals.csv", index_col=0).messages[case]
+    if case == "disguised" and pd.isna(message):
+        pytest.skip("this glmmTMB cannot fit the case")
+    assert REFUSALS[case] in message
     assert not (loop / "no").exists()

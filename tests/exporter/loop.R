@@ -34,6 +34,23 @@ for (format in list(NULL, "csv")) {
 write.csv(expected, "expected.csv")
 
 d <- transform(draw(1), w = 1:3, hit = as.numeric(y > 2))
+task <- fastresid_task("gamma", 1)
+task$add(glmer(y + 1 ~ x + (1 | g), d, Gamma("log")), replicate = 1)
+task$close()
+
+# Exporting leaves a fit as it was, and keeps a row whose outcome is missing.
+gap <- glmmTMB(replace(y, 2, NA) ~ (1 | g), d, dispformula = ~visit, na.action = na.pass)
+before <- gap$obj$env$data
+fastresid_export(gap, "gap", format = "csv")
+stopifnot(identical(gap$obj$env$data, before))
+
+# As gamm4 does, this fits another Z than its formula says: each record also belongs to a second cluster.
+shared_membership <- function() {
+  parts <- lFormula(y ~ (1 | g), d)
+  parts$reTrms$Zt <- parts$reTrms$Zt + 0.5 * parts$reTrms$Zt[12:1, ]
+  deviance <- do.call(mkLmerDevfun, parts)
+  mkMerMod(environment(deviance), optimizeLmer(deviance), parts$reTrms, parts$fr)
+}
 refused <- alist(
   weights = fastresid_export(glmmTMB(y ~ x, d, weights = w), "no"),
   counted = fastresid_export(glmmTMB(factor(hit) ~ x, d, binomial, ziformula = ~1, weights = w), "no"),
@@ -42,6 +59,9 @@ refused <- alist(
   inflation = fastresid_export(glmmTMB(y ~ x, d, poisson, ziformula = ~ (1 | g)), "no"),
   hurdle = fastresid_export(glmmTMB(y ~ x, d, ziGamma("log"), ziformula = ~1), "no"),
   terms = fastresid_export(glmmTMB(y ~ diag(0 + gl(20, 1, 60) | g), d), "no"),
+  membership = fastresid_export(shared_membership(), "no"),
+  tied = fastresid_export(glmmTMB(y ~ (1 | g), d, map = list(b = gl(6, 2))), "no"),
+  disguised = if (packageVersion("glmmTMB") >= "1.1.14") fastresid_export(glmmTMB(y ~ s(g, bs = "re"), d), "no"),
   class = fastresid_export(lm(y ~ x, d), "no"),
   column = fastresid_export(fit, "no", keep = "site"),
   model = fastresid_task("csv", 9)$add(lmer(y ~ x + (1 | g), d), replicate = 1),
