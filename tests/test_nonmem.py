@@ -180,8 +180,8 @@ def test_a_zipped_table_is_read_and_a_rewritten_one_refused(tmp_path):
     path = nonmem(tmp_path / "a.tab", {"ID": [1, 1], "DV": [2.5, 3.5]})
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.write(path, "a.tab")
-    assert open_table(tmp_path / "a.zip", "it").read({"DV": Role.NUMBER})["DV"].to_pylist() == [2.5, 3.5]
-    source = open_table(path, "it")
+    assert reader.open_table(tmp_path / "a.zip", "it").read({"DV": Role.NUMBER})["DV"].to_pylist() == [2.5, 3.5]
+    source = reader.open_table(path, "it")
     nonmem(path, {"ID": [1], "DV": [9.0]})
     with refused("changed while it was in use"):
         source.read({"DV": Role.NUMBER})

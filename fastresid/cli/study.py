@@ -105,7 +105,9 @@ def study(
         for table in split_overview(result.overview):
             print_table(table, rest=f"{output / 'overview.parquet'} has them all.")
             print()
-        rejection = f"rejection is the share of analysed replicates with p at most {LEVEL}."
+        rejection = (
+            f"rejection is the share of the n_replicates tested with p at most {LEVEL}; a dash was not computed."
+        )
         print_notes([rejection, "mcse is the Monte Carlo standard error.", RATIO_NOTE])
         if report is not None:
             result.report(report)

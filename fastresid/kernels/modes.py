@@ -105,7 +105,7 @@ def solve(solver: Solver, strips: Array, d: Data, eta: Array, factors: list[Fact
     out: list[dict[str, Array]] = [{} for _ in factors]
     if solver.climb:
         if solver.search:
-            u, done = search.highest(post, u, functools.partial(_climb, post))
+            u, height, done = search.highest(post, u, functools.partial(_climb, post))
         elif sum(len(f.z) for f in factors) == 1 and is_linear_gaussian(solver.family, solver.link):
             u = [u[0] + post.newton(*post.derivatives(u), real)[0]]  # one Newton step is exact
             done = jnp.isfinite(post.dot(u, u))
@@ -114,13 +114,15 @@ def solve(solver: Solver, strips: Array, d: Data, eta: Array, factors: list[Fact
         out = [{"u": part, "converged": ok} for part, ok in zip(u, post.each(done), strict=True)]
         if not (one_mode or solver.search):
             quick, start = (post.in_float32(), [u[0].astype(jnp.float32)]) if rough else (post, u)
-            for result, cleared in zip(out, search.settled(quick, start, hurry=rough), strict=True):
+            shortfalls = quick.shortfalls(start)
+            height = quick.height(start, shortfalls).astype(eta.dtype)
+            for result, cleared in zip(out, search.settled(quick, start, shortfalls, hurry=rough), strict=True):
                 result["settled"] = cleared
     if solver.curvature:
         for result, gradient, precision in zip(out, *post.derivatives(u)[:2], strict=True):
             result["covariance"] = matrices.inverse(precision)
             result["decrement"] = matrices.dot(gradient, matrices.times(result["covariance"], gradient))
         if solver.climb and not one_mode:
-            for result, depth in zip(out, post.each(-post.height(u)), strict=True):
+            for result, depth in zip(out, post.each(-height), strict=True):
                 result["depth"] = depth
     return out

@@ -85,9 +85,12 @@ class Posterior:
         """Each array's sums over the clusters of factor k."""
         return segments.sums(values, self.factors[k].cluster, self.factors[k].root.shape[-1])
 
-    def height(self, u: Effects) -> Array:
+    def height(self, u: Effects, shortfalls: Array | None = None) -> Array:
         """Each unit's log posterior, less a constant."""
-        (total,), unit = self.by_cluster(0, self.shortfalls(u)), self.factors[0].unit
+        (total,), unit = (
+            self.by_cluster(0, self.shortfalls(u) if shortfalls is None else shortfalls),
+            self.factors[0].unit,
+        )
         return -self.dot(u, u) / 2 - (total if unit is None else segments.scatter_add(total, unit, self.units))
 
     def scores(self, u: Effects) -> tuple[Array, Array]:

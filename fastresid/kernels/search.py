@@ -5,6 +5,7 @@ slopes along each ray. `highest` is dear: it scans the posterior's height, and c
 Neither need look further than the prior allows, because no record's likelihood can rise above its ceiling.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _STRIDE = 0.75  # in the predictor: a link that bends makes no hill narrower tha
 _MAX_STRIDES = 24
 _STRAGGLERS = 0.002  # of a block's records: so few cost less to scan than to wait for
 _FIRST_PLACE, _GROWTH = 0.1, 1.25  # of a scan, in posterior sds
-_MAX_PLACES, _BISECTIONS, _MAX_ROUNDS = 200, 8, 20
+_NUDGES = _GROWTH ** (np.tile([1, -1], 5) / 2.0 ** np.repeat(np.arange(1, 6), 2))  # either way, ever shorter
+_MAX_PLACES, _MAX_ROUNDS = 200, 20
 _LOWEST = -1e200  # stands in for the height at an invalid mean
 
 
@@ -115,17 +117,15 @@ def _falls_for_good(ray: Ray, stride: Array, shortfall: Array, sizes: Array, str
     return ~(walk.walking | walk.doubted)
 
 
-def settled(post: Posterior, u: Effects, *, hurry: bool) -> list[Array]:
+def settled(post: Posterior, u: Effects, shortfalls: Array, *, hurry: bool) -> list[Array]:
     """For each factor, the clusters that have no higher mode than `u`. In a `hurry`, the slowest are left in doubt."""
-    shortfalls, out = post.shortfalls(u), []
+    out = []
     for k, precision in enumerate(post.derivatives(u)[1]):
         axes, totals = _axes(precision), post.by_cluster(k, shortfalls, post.real.astype(shortfalls.dtype))
 
         def walk(number: Array, cleared: Array, k: int = k, axes: Array = axes, totals: list[Array] = totals) -> Array:
-            ray = _ray(post, u, k, axes, number)
-            return cleared & _falls_for_good(
-                ray, ray.stride(shortfalls), totals[0], totals[1], _STRAGGLERS if hurry else 0.0
-            )
+            ray, stragglers = _ray(post, u, k, axes, number), _STRAGGLERS if hurry else 0.0
+            return cleared & _falls_for_good(ray, ray.stride(shortfalls), totals[0], totals[1], stragglers)
 
         out.append(lax.fori_loop(0, len(_compass(len(axes))), walk, jnp.ones(axes.shape[-1], bool)))
     return out
@@ -133,85 +133,109 @@ def settled(post: Posterior, u: Effects, *, hurry: bool) -> list[Array]:
 
 class _Scan(NamedTuple):
     visits: Array
+    refinements: Array
+    level: Array  # the height at the start
     place: Array  # the distance last visited
     before: Array  # the height at the place before that
     height: Array
-    hill: Array  # the place of the most promising hill so far; 0 if there is none
-    promise: Array  # the height that its top may have
+    hill: Array  # the place of the highest other hill so far; 0 if there is none
+    top: Array  # the height there
     shoulder: Array  # the last place where the fall eased; 0 if there is none
 
 
 def _next_hill(ray: Ray) -> tuple[Array, Array]:
-    """The distance to each cluster's most promising other hill, or 0 if it has none; and the gain in height there."""
-    zero = jnp.zeros(ray.direction.shape[-1])
-    start, level = ray.u[ray.k], ray.height(zero)
-    # The prior alone is lower than the mode beyond this distance.
-    radius = jnp.where(level > _LOWEST, jnp.sqrt(-2 * level) + jnp.sqrt(matrices.dot(start, start)), 0.0)
-    end = _GROWTH * radius / jnp.sqrt(matrices.dot(ray.direction, ray.direction))
+    """The distance to each cluster's highest other hill, or 0 if it has none; and the gain in height there.
 
-    def advance(scan: _Scan) -> _Scan:
-        after = ray.height(scan.place * _GROWTH)
-        rise, fall, inside = scan.height - scan.before, scan.height - after, scan.place < end
-        promise = scan.height + jnp.minimum(rise, fall) / 4
-        best = inside & (rise > 0) & (fall >= 0) & (promise > scan.promise)
-        eased = inside & (fall < -rise * _GROWTH) & (scan.visits > 0)
-        hill, promise = jnp.where(best, scan.place, scan.hill), jnp.where(best, promise, scan.promise)
-        shoulder = jnp.where(eased, scan.place * _GROWTH, scan.shoulder)
-        return _Scan(scan.visits + 1, scan.place * _GROWTH, scan.height, after, hill, promise, shoulder)
-
+    Places grow geometrically. From a hill's flank Newton's first step could leap back over the valley, so its top is
+    then narrowed down. One loop does both, because each use of the density is slow to compile.
+    """
+    zero, start = jnp.zeros(ray.direction.shape[-1]), ray.u[ray.k]
     first = _FIRST_PLACE * jnp.clip(ray.stride(zero[0]), 1e-3, 1.0)
-    scan = _Scan(jnp.int32(0), first, level, ray.height(first), zero, zero + _LOWEST, zero)
-    scan = lax.while_loop(lambda scan: (scan.visits < _MAX_PLACES) & jnp.any(scan.place < end), advance, scan)
+    offset, speed = (jnp.sqrt(matrices.dot(x, x)) for x in (start, ray.direction))
 
-    def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        rising = ray.pulls(middle)[0] < 0
-        return jnp.where(rising, middle, ends[0]), jnp.where(rising, ends[1], middle)
+    def inside(scan: _Scan) -> Array:
+        """Further out, the prior alone is lower than the start."""
+        return (scan.level > _LOWEST) & (scan.place * speed <= _GROWTH * (jnp.sqrt(-2 * scan.level) + offset))
 
-    # From a hill's flank, Newton's first step could leap back over the valley.
-    top = lax.fori_loop(0, _BISECTIONS, bisect, (scan.hill / _GROWTH, scan.hill * _GROWTH))[0]
-    top = jnp.where(ray.height(top) > ray.height(scan.hill), top, scan.hill)
-    if len(ray.u) > 1 or len(start) > 1:  # a shoulder may be the flank of a hill that lies off the ray
-        top = jnp.where(top > 0, top, scan.shoulder)
-    return top, ray.height(top) - level
+    def outwards(scan: _Scan, place: Array, height: Array) -> _Scan:
+        rise, fall, judged = scan.height - scan.before, scan.height - height, inside(scan) & (scan.visits > 1)
+        best = judged & (rise > 0) & (fall >= 0) & (scan.height > scan.top)
+        eased = judged & (fall < -rise * _GROWTH) & (scan.visits > 2)
+        return scan._replace(
+            visits=scan.visits + 1,
+            level=jnp.where(scan.visits == 0, height, scan.level),
+            place=place,
+            before=scan.height,
+            height=height,
+            hill=jnp.where(best, scan.place, scan.hill),
+            top=jnp.where(best, scan.height, scan.top),
+            shoulder=jnp.where(eased, place, scan.shoulder),
+        )
+
+    def upwards(scan: _Scan, place: Array, height: Array) -> _Scan:
+        higher = (scan.hill > 0) & (height > scan.top)
+        hill, top = jnp.where(higher, place, scan.hill), jnp.where(higher, height, scan.top)
+        return scan._replace(refinements=scan.refinements + 1, hill=hill, top=top)
+
+    def visit(scan: _Scan) -> _Scan:
+        scanning = (scan.visits < _MAX_PLACES) & jnp.any(inside(scan))
+        further = jnp.where(scan.visits < 2, scan.visits * first, scan.place * _GROWTH)
+        place = jnp.where(scanning, further, scan.hill * jnp.asarray(_NUDGES)[scan.refinements])
+        return lax.cond(scanning, outwards, upwards, scan, place, ray.height(place))
+
+    scan = _Scan(jnp.int32(0), jnp.int32(0), zero, zero, zero, zero, zero, zero + _LOWEST, zero)
+    scan = lax.while_loop(lambda scan: scan.refinements < len(_NUDGES), visit, scan)
+    off_ray = len(ray.u) > 1 or len(start) > 1  # a shoulder may then be the flank of a hill that lies off the ray
+    return jnp.where(scan.hill > 0, scan.hill, scan.shoulder if off_ray else 0.0), scan.top - scan.level
 
 
-class _Best(NamedTuple):
+class Summit(NamedTuple):
+    """The highest mode so far. But for `u`, each field has a value for each unit."""
+
     u: Effects
-    converged: Array  # by unit
-    moved: Array  # whether any unit has reached a higher mode in this round
+    height: Array
+    converged: Array
 
 
-def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effects, Array]]) -> tuple[Effects, Array]:
-    """The highest modes, starting from the modes `u`, and which units have converged."""
+def _leaps(post: Posterior, u: Effects, k: int, axes: Array, number: Array) -> tuple[Effects, Array]:
+    """`u` with some of factor k's clusters moved to another hill, and whether any were."""
+    all_together, number = jnp.divmod(number, len(_compass(len(axes))))
+    ray = _ray(post, u, k, axes, number)
+    distance, gain = _next_hill(ray)
+    # A lower hill may yet prove higher once the other effects follow. A unit tries its best such, and later all.
+    if (unit := post.factors[k].unit) is not None:
+        rank = jnp.where(distance > 0, gain, -jnp.inf)
+        leader = jnp.full(post.units, -jnp.inf).at[unit].max(rank)
+        distance = jnp.where((gain > 0) | (rank == leader[unit]) | (all_together > 0), distance, 0.0)
+    return ray.at(distance), jnp.any(distance > 0)
 
-    def try_ray(k: int, axes: Array, number: Array, best: _Best) -> _Best:
-        all_together, number = jnp.divmod(number, len(_compass(len(axes))))
-        ray = _ray(post, best.u, k, axes, number)
-        distance, gain = _next_hill(ray)
-        # A lower hill may yet prove higher once the other effects follow. A unit tries its best such, then all.
-        rank, unit = jnp.where(distance > 0, gain, -jnp.inf), post.factors[k].unit
-        if unit is not None:
-            leader = jnp.full(post.units, -jnp.inf).at[unit].max(rank)
-            distance = jnp.where((gain > 0) | (rank == leader[unit]) | (all_together > 0), distance, 0.0)
 
-        def leap() -> _Best:
-            trial, converged = climb(ray.at(distance))
-            level = post.height(best.u)
-            higher = post.height(trial) > level + 1e-9 * (1 + jnp.abs(level))
-            u = [jnp.where(up, new, old) for up, new, old in zip(post.each(higher), trial, best.u, strict=True)]
-            return _Best(u, jnp.where(higher, converged, best.converged), best.moved | higher.any())
+def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effects, Array]]) -> Summit:
+    """Starting from the modes `u`, tries every ray of every factor in turn, until a whole round has gained nothing."""
+    rays = [len(_compass(len(part))) * min(len(u), 2) for part in u]
+    factors, numbers = np.repeat(np.arange(len(u)), rays), np.concatenate([np.arange(count) for count in rays])
 
-        return lax.cond(jnp.any(distance > 0), leap, lambda: best)
+    def attempt(best: Summit, start: Effects) -> tuple[Summit, Array]:
+        trial, converged = climb(start)
+        height = post.height(trial)
+        higher = height > best.height + 1e-9 * (1 + jnp.abs(height))
+        u = [jnp.where(up, new, old) for up, new, old in zip(post.each(higher), trial, best.u, strict=True)]
+        return Summit(
+            u, jnp.where(higher, height, best.height), jnp.where(higher, converged, best.converged)
+        ), higher.any()
 
-    def one_round(state: tuple[Array, _Best]) -> tuple[Array, _Best]:
-        best = state[1]._replace(moved=jnp.bool_(False))
-        for k, precision in enumerate(post.derivatives(best.u)[1]):
-            axes = _axes(precision)
-            rays = len(_compass(len(axes))) * min(len(post.factors), 2)
-            best = lax.fori_loop(0, rays, lambda number, best, k=k, axes=axes: try_ray(k, axes, number, best), best)
-        return state[0] + 1, best
+    def try_ray(state: tuple[Array, Array, Summit]) -> tuple[Array, Array, Summit]:
+        tried, in_vain, best = state
+        turn, precisions = tried % len(numbers), post.derivatives(best.u)[1]
+        branches = [functools.partial(_leaps, post, best.u, k, _axes(x)) for k, x in enumerate(precisions)]
+        start, any_leap = lax.switch(jnp.asarray(factors)[turn], branches, jnp.asarray(numbers)[turn])
+        # The first turn stays where it is, and so measures the height of the modes that were given.
+        start = [jnp.where(tried < 0, old, new) for old, new in zip(best.u, start, strict=True)]
+        best, gained = lax.cond(any_leap | (tried < 0), attempt, lambda best, _: (best, jnp.bool_(False)), best, start)
+        return tried + 1, jnp.where(gained, 0, in_vain + 1), best
 
-    start = jnp.int32(0), _Best(u, jnp.ones(post.units, bool), jnp.bool_(True))
-    best = lax.while_loop(lambda state: (state[0] < _MAX_ROUNDS) & state[1].moved, one_round, start)[1]
-    return best.u, best.converged
+    def going(state: tuple[Array, Array, Summit]) -> Array:
+        return (state[1] < len(numbers)) & (state[0] < _MAX_ROUNDS * len(numbers))
+
+    unmeasured = Summit(u, jnp.full(post.units, -jnp.inf), jnp.ones(post.units, bool))
+    return lax.while_loop(going, try_ray, (jnp.int32(-1), jnp.int32(0), unmeasured))[2]

@@ -22,6 +22,9 @@ class _SomeRows(Source):
         self._whole, self._places = batch.job.source, batch.start + rows
         self.description, self.names = self._whole.description, self._whole.names
 
+    def distinct(self, name: str) -> list[pa.Array]:
+        return self._whole.distinct(name)
+
     def locate(self, row: int) -> str:
         return self._whole.locate(int(self._places[row]))
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fastresid.diagnostics.check import Checker
 from fastresid.diagnostics.summarize import Summary
 from fastresid.engine import stream
-from fastresid.engine.batch import OK, Batch
+from fastresid.engine.batch import Batch
 from fastresid.engine.design import Levels
 from fastresid.engine.estimates import Estimates
 from fastresid.engine.job import Job
@@ -117,9 +117,7 @@ def _singular(batch: Batch) -> np.ndarray:
 
 def _analyse(summary: Summary, checker: Checker, batch: Batch) -> _Results:
     batch.fail(dict.fromkeys(written_twice(batch), f"duplicate: twice in {batch.job.source.description}"))
-    faults = batch.status.copy()
     checks = checker.batch(batch).table
-    batch.status[faults != OK] = faults[faults != OK]  # skipping a group's checks clears its status
     singular = pa.array(_singular(batch).repeat(len(summary.targets)))
     table = summary.table(summary.totals(batch)).append_column("singular", singular)
     return _Results(table, checks, references_of(batch))
