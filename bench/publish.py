@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from fastresid.plots.style import BLUE, GREY, grid, styled
+from fastresid.report.style import BLUE, GREY, grid, styled
 
 SIZES = (1000, 100_000, 10_000_000)
 CHART = {

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastresid as fr
-from fastresid.io.columns import Role
 from fastresid.io.nonmem import open_table
+from fastresid.io.values.columns import Role
 
 
 def candidates(n, arrangement="aligned"):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import csv
 
-from fastresid.io.columns import Role
 from fastresid.io.sources import open_source
+from fastresid.io.values.columns import Role
 
 
 @pytest.mark.parametrize("labels", ["numbers", "text"])
@@ -59,7 +59,7 @@ cat(fitting, seconds(fastresid_export(fit, "default")), seconds(fastresid_export
 @pytest.mark.skipif(not shutil.which("Rscript"), reason="R is not installed")
 @pytest.mark.parametrize("fitter", FITS)
 def test_export(fitter, size, note, tmp_path):
-    n, exporter = size(100_000) // 20 * 20, resources.files("fastresid") / "export.R"
+    n, exporter = size(100_000) // 20 * 20, resources.files("fastresid") / "model" / "export.R"
     (tmp_path / "time.R").write_text(SCRIPT)
     command = ["Rscript", "time.R", str(exporter), str(n), FITS[fitter]]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 from test_invariance import in_small_pieces
 
 import fastresid as fr
-from fastresid.checks.references import _zeros
+from fastresid.glmm.checks.references import _zeros
 
 POISSON = oracle.model_of("poisson", 1.0)
 CROSSED = POISSON.replace(random=[fr.RandomEffect("g", sd=0.7), fr.RandomEffect("h", sd=0.5)])

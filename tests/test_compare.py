@@ -234,7 +234,7 @@ def test_demo(capsys):
 def test_needs_neither_jax_nor_matplotlib():
     code = "import sys, fastresid; fastresid.compare(sys.argv[1:], 'population'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, COMMON_KA, VARYING_KA], text=True).split()
-    assert "fastresid.nlme" in loaded
+    assert "fastresid.predictions" in loaded
     assert not {"jax", "matplotlib"} & set(loaded)
 
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 from scipy.special import logit
 
 import fastresid as fr
-from fastresid.io.columns import Role
 from fastresid.io.sources import open_source
+from fastresid.io.values.columns import Role
 from fastresid.kernels.families import FAMILIES
 
 SCRIPTS = Path(__file__).with_name("exporter")
@@ -24,7 +24,7 @@ CASES = re.findall(r"^  (\w+) = (?:lmer|glmer|glmmTMB)\(", (SCRIPTS / "fits.R").
 def run_r(script, folder):
     if not shutil.which("Rscript"):
         pytest.skip("R is not installed")
-    exporter = resources.files("fastresid") / "export.R"
+    exporter = resources.files("fastresid") / "model" / "export.R"
     code = "library(lme4); library(glmmTMB); for (path in commandArgs(TRUE)) source(path)"
     command = ["Rscript", "-e", code, str(exporter), SCRIPTS / script]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

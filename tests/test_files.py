@@ -14,9 +14,9 @@ from pyarrow import csv
 
 import fastresid as fr
 from fastresid.io import text
-from fastresid.io.columns import Role
 from fastresid.io.files import list_files
 from fastresid.io.sources import open_source
+from fastresid.io.values.columns import Role
 from fastresid.io.write import write_tables
 
 CBPP = Path(__file__).parents[1] / "data" / "cbpp"

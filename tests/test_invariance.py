@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import fastresid as fr
-from fastresid.engine import runtime, stream
+from fastresid.engine import stream
+from fastresid.engine.device import runtime
 
 MODEL = oracle.model_of("poisson")
 TARGETS = ["conditional", "marginal"]

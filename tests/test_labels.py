@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastresid as fr
-from fastresid.engine.labels import stray_labels
 from fastresid.io import files, text
-from fastresid.io.columns import Role
 from fastresid.io.sources import open_source
+from fastresid.io.values.columns import Role
+from fastresid.io.values.labels import stray_labels
 from fastresid.io.write import write_tables
 
 FLAT = {"family": "poisson", "outcome": "y", "fixed": {"1": 0.0}}

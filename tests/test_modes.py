@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import fastresid as fr
-from fastresid.engine import runtime
+from fastresid.engine.device import runtime
 
 SIZES = [1, 2, 40, 9, 17, 8, 3, 25, 16, 30]
 

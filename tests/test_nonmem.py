@@ -11,8 +11,8 @@ from nlme_tables import nonmem, refused
 
 import fastresid as fr
 from fastresid.io import nonmem as reader
-from fastresid.io.columns import Role
 from fastresid.io.fortran import read_fixed
+from fastresid.io.values.columns import Role
 
 TABLE = {"ID": [1, 1, 2], "TIME": [0, 0.5, 12], "DV": [0, -17.3, 1.25e-7]}
 PLAIN = b"TABLE NO.  1\n ID          DV\n  1.0000E+00  2.5000E+00\n  2.0000E+00 -3.5000E-01\n"

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import fastresid as fr
-from fastresid.engine import integrate, keys
+from fastresid.engine.binding import keys
+from fastresid.engine.heldout import integrate
 
 KINDS = ["mean", "variance", "quantile"]
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fastresid as fr
-from fastresid.engine import cache
+from fastresid.engine.device import cache
 
 ALL = ["mean", "variance", "response", "pearson", "deviance"]
 

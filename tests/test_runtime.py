@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fastresid as fr
-from fastresid import threads
-from fastresid.engine import cache, resources, runtime
+from fastresid import resources, threads
+from fastresid.engine.device import cache, runtime
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from test_predictive import assert_matches, v  # noqa: F401
 
 import fastresid as fr
-from fastresid.engine import runtime
+from fastresid.engine.device import runtime
 
 
 def zeros(count, eta):

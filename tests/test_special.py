@@ -5,9 +5,9 @@ import oracle
 import pytest
 from numpy.testing import assert_allclose
 
-from fastresid.kernels import elementary, special
 from fastresid.kernels.families import FAMILIES, Data
 from fastresid.kernels.links import LINKS
+from fastresid.kernels.numerics import elementary, special
 
 X = np.exp(np.random.default_rng(0).uniform(-25, 25, 60))
 

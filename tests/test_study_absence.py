@@ -7,7 +7,7 @@ import pytest
 from test_study import MODEL, replicate
 
 import fastresid as fr
-from fastresid.plots.study import intervals
+from fastresid.studies.figures import intervals
 
 FITS = pd.DataFrame([(s, r) for s in "ab" for r in range(3)], columns=["scenario", "rep"]).assign(b0=0.3, b1=0.5, s=0.8)
 KNOWN = fr.GLMM("poisson", "y", {"1": 0.3, "x": 0.5}, [fr.RandomEffect("g", sd=0.8)])

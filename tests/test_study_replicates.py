@@ -7,7 +7,7 @@ from scipy.special import expit
 from test_study import replicate
 
 import fastresid as fr
-from fastresid.diagnostics.check import Checker
+from fastresid.glmm.checks.check import Checker
 
 RANDOM = [fr.RandomEffect("g", sd=0.8)]
 POISSON = fr.GLMM("poisson", "y", {"1": 0.3, "x": 0.5}, RANDOM)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import fastresid as fr
 from fastresid.io import text
-from fastresid.io.columns import Role
 from fastresid.io.sources import UnreadableFile, open_source
+from fastresid.io.values.columns import Role
 
 SAVED = Path(__file__).with_name("saved_by_r")
 PLAIN = "site,dose,y\nZürich,0.5,3\nSão Paulo,1.25,\n,100000,0\nZürich,-2,7\n"

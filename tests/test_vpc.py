@@ -9,7 +9,7 @@ from nlme_tables import ROOT, SIMULATED, VARYING_KA, nonmem, refused, replicates
 from pytest import approx
 
 import fastresid as fr
-from fastresid.nlme import simulations
+from fastresid.predictions import simulations
 
 EDGES = [0, 0.4, 1, 3, 6, 10, 25]
 NUMBERS = ["observed", "simulated_low", "simulated_median", "simulated_high"]

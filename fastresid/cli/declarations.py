@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastresid.errors import FastresidError, choose
 
 if TYPE_CHECKING:
-    from fastresid.nlme.candidate import Candidate
+    from fastresid.predictions.reading.candidate import Candidate
 
 _ERROR_PARTS = ("additive", "proportional", "combine", "estimates")
 
@@ -49,7 +49,7 @@ def declare(
     errors: Sequence[str] | None = None,
 ) -> dict[str, "Candidate"]:
     """A declaration applies to the table whose NAME: it starts with, or else to all."""
-    from fastresid.nlme.candidate import Candidate, default_names, named, unique_names
+    from fastresid.predictions.reading.candidate import Candidate, default_names, named, unique_names
 
     given, places = zip(*map(_split, tables), strict=True)
     defaults = iter(default_names([place for name, place in zip(given, places, strict=True) if name is None]))

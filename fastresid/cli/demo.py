@@ -16,7 +16,7 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
 
     import fastresid as fr
     from fastresid.cli import glmm, nlme
-    from fastresid.engine.runtime import Runtime
+    from fastresid.engine.device.runtime import Runtime
 
     print("1. Toenail infection (De Backer et al. 1998): a logistic model with a random intercept of sd 4, from lme4\n")
     example = Path(__file__).parents[1] / "examples" / "toenail"

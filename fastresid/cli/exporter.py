@@ -8,7 +8,7 @@ def exporter() -> None:
 
     Save it with `fastresid exporter > fastresid.R`. Then in R: source("fastresid.R"); fastresid_export(fit, "out")
     """
-    print(resources.files("fastresid").joinpath("export.R").read_text(encoding="utf-8"), end="")
+    print(resources.files("fastresid.model").joinpath("export.R").read_text(encoding="utf-8"), end="")
 
 
 COMMANDS = (exporter,)

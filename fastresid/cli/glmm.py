@@ -42,14 +42,14 @@ def _emit(output: Path | None, tables: Iterator["pa.Table"]) -> None:
 
 
 def warn_of_status(table: "pa.Table", by: list[str] | None) -> None:
-    from fastresid.diagnostics.totals import failed_groups
+    from fastresid.glmm.totals import failed_groups
 
     if reasons := failed_groups(table, list(dict.fromkeys(by or []))):
         warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=1)
 
 
 def target_notes(table: "pa.Table") -> list[str]:
-    from fastresid.diagnostics.requests import TARGETS
+    from fastresid.glmm.requests import TARGETS
 
     return [f"{target}: {TARGETS[target]}." for target in table["target"].unique().to_pylist()]
 
@@ -77,8 +77,8 @@ def residuals(
     """Means, variances and residuals of each record."""
     o.own_process(device, threads)
     o.check_outputs([*records, *(estimates or []), model], output)
-    from fastresid.diagnostics.residuals import DEFAULT_KINDS, stream_residuals
-    from fastresid.engine.job import Job
+    from fastresid.engine.binding.job import Job
+    from fastresid.glmm.residuals import DEFAULT_KINDS, stream_residuals
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
     kinds = o.listed(kind) or DEFAULT_KINDS
@@ -104,9 +104,9 @@ def summarize(
     o.check_outputs([*records, *(estimates or []), model], output)
     import pyarrow.compute as pc
 
-    from fastresid.diagnostics.summarize import summarize
-    from fastresid.diagnostics.totals import NO_RECORDS
-    from fastresid.engine.partition import Partition
+    from fastresid.glmm.summarize import summarize
+    from fastresid.glmm.totals import NO_RECORDS
+    from fastresid.io.values.partition import Partition
 
     shared: dict[str, Any] = {
         "by": o.listed(by),
@@ -141,8 +141,8 @@ def simulate(
     """Outcomes simulated from the model."""
     o.own_process(device, threads)
     o.check_outputs([*records, *(estimates or []), model], output)
-    from fastresid.diagnostics.simulate import stream_draws
-    from fastresid.engine.job import Job
+    from fastresid.engine.binding.job import Job
+    from fastresid.glmm.simulate import stream_draws
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
     stream_draws(job, draws, clusters, o.listed(keep), lambda tables: _emit(output, tables))
@@ -167,10 +167,10 @@ def check(
     """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
     o.own_process(device, threads)
     o.check_outputs([*records, *(estimates or []), model], output, report)
-    from fastresid.checks.reading import CAUTIONS, leads, outlier_note, untested
-    from fastresid.diagnostics.check import Checker
-    from fastresid.diagnostics.totals import failed_groups
-    from fastresid.engine.job import Job
+    from fastresid.engine.binding.job import Job
+    from fastresid.glmm.checks.check import Checker
+    from fastresid.glmm.checks.reading import CAUTIONS, leads, outlier_note, untested
+    from fastresid.glmm.totals import failed_groups
     from fastresid.io.write import write_both
 
     job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
@@ -178,7 +178,7 @@ def check(
     table, outliers = checked = checker.run()
 
     def page(path: Path) -> None:
-        from fastresid.plots.checks import write_check_report
+        from fastresid.glmm.checks.figures import write_check_report
 
         write_check_report(path, checker, checked)
 

@@ -15,7 +15,7 @@ from fastresid.errors import FastresidError, choose
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fastresid.diagnostics.compare import Comparison
+    from fastresid.predictions.compare import Comparison
 
 _TABLES = ("summary", "differences", "subjects", "strata", "normalised", "records", "dropped", "left_out")
 
@@ -97,8 +97,8 @@ def compare(
 ) -> None:
     """Compare fits on the same records, scale and target."""
     o.own_process("auto", threads)
-    from fastresid.diagnostics.compare import compare
     from fastresid.io.write import write_both
+    from fastresid.predictions.compare import compare
 
     candidates = declare(tables, column, labels, o.listed(logged), error)
     choose("table", table, _TABLES)
@@ -155,8 +155,8 @@ def npde(
     o.own_process(device, threads)
     tables = declare([f"observed={observed}", f"simulated={simulated}"], column, labels, o.listed(logged))
     _prepare(tables, output, report)
-    from fastresid.diagnostics.npde import npde
     from fastresid.io.write import write_both
+    from fastresid.predictions.npde import npde
 
     shared = _shared(key, censored, lloq, units, time_units, encoding)
     result = npde(*tables.values(), seed=seed, device=device, threads=threads, **shared)
@@ -196,8 +196,8 @@ def vpc(
     For --column, --labels and --logged, the first table is called observed, and a lone second one also simulated.
     """
     o.own_process("auto", threads)
-    from fastresid.diagnostics.vpc import vpc
     from fastresid.io.write import write_both
+    from fastresid.predictions.vpc import vpc
 
     tables = declare([f"observed={observed}", *simulated], column, labels, o.listed(logged))
     _prepare(tables, output, report)
@@ -222,7 +222,7 @@ def _numbers(option: str, text: str) -> list[float]:
 
 def theoph_comparison() -> "Comparison":
     """Two fits of R's Theoph data that ship with the package."""
-    from fastresid.diagnostics.compare import compare
+    from fastresid.predictions.compare import compare
 
     folder = resources.files("fastresid") / "examples" / "theoph"
     tables = {name: str(folder / f"{name}.csv") for name in ("common_ka", "varying_ka")}

@@ -38,7 +38,7 @@ def own_process(device: str, threads: int | None) -> None:
     """Settings that only the owner of a process may make. They must precede JAX's start."""
     import pyarrow as pa
 
-    from fastresid.engine.resources import thread_count
+    from fastresid.resources import thread_count
 
     count = thread_count(threads)
     pa.set_cpu_count(count)

@@ -90,9 +90,9 @@ def study(
 ) -> None:
     """Summarise and check every replicate of a simulation study."""
     o.own_process("cpu" if scheduler else device, threads)
-    from fastresid.checks.reading import LEVEL
-    from fastresid.diagnostics.study import study
+    from fastresid.glmm.checks.reading import LEVEL
     from fastresid.studies.overview import split_overview
+    from fastresid.studies.study import study
 
     _check_outputs(records, [*(estimates or []), model], output, report)
     with _progress() as progress:
@@ -122,8 +122,8 @@ def info(device: o.Device = "auto", threads: o.Threads = None) -> None:
     import platform
     from importlib.metadata import version
 
-    from fastresid.engine.cache import cache_folder
-    from fastresid.engine.runtime import Runtime
+    from fastresid.engine.device.cache import cache_folder
+    from fastresid.engine.device.runtime import Runtime
 
     runtime, folder = Runtime(device, threads), cache_folder()
     lines = {"fastresid": __version__, "python": platform.python_version()}

@@ -39,7 +39,7 @@ def print_table(table: "pa.Table", total: int | None = None, rest: str = "Write 
     from rich.table import Table
     from rich.text import Text
 
-    from fastresid.io.columns import is_number
+    from fastresid.io.values.columns import is_number
 
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for field in table.schema:

@@ -15,20 +15,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.batch import Batch, Grouping
-from fastresid.engine.bind import bind
-from fastresid.engine.covariates import has_numerals
-from fastresid.engine.design import Levels, audit_levels
-from fastresid.engine.job import Job, group_parameters
-from fastresid.engine.keys import hash_labels
-from fastresid.engine.labels import clean_labels
-from fastresid.engine.layout import units_of
-from fastresid.engine.partition import Partition, changes, flat
-from fastresid.engine.resources import memory_limit
+from fastresid.engine.binding.batch import Batch, Grouping
+from fastresid.engine.binding.bind import bind
+from fastresid.engine.binding.covariates import has_numerals
+from fastresid.engine.binding.design import Levels, audit_levels
+from fastresid.engine.binding.job import Job, group_parameters
+from fastresid.engine.binding.keys import hash_labels
+from fastresid.engine.execution.layout import units_of
 from fastresid.errors import FastresidError, FastresidWarning
-from fastresid.io.columns import Reread
 from fastresid.io.sources import MemorySource
+from fastresid.io.values.columns import Reread
+from fastresid.io.values.labels import clean_labels
+from fastresid.io.values.partition import Partition, changes, flat
 from fastresid.kernels.draws import mix
+from fastresid.resources import memory_limit
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastresid.engine.batch import OK, Batch
-from fastresid.engine.integrate import Integration, Series
-from fastresid.engine.layout import bounds_of
-from fastresid.engine.modes import Modes, conditional_modes
-from fastresid.engine.ordering import sequence
-from fastresid.engine.runtime import per_record
-from fastresid.engine.tables import tabulate
+from fastresid.engine.binding.batch import OK, Batch
+from fastresid.engine.binding.ordering import sequence
+from fastresid.engine.device.runtime import per_record
+from fastresid.engine.execution.layout import bounds_of
+from fastresid.engine.execution.modes import Modes, conditional_modes
+from fastresid.engine.execution.tables import tabulate
+from fastresid.engine.heldout.integrate import Integration, Series
 from fastresid.errors import FastresidError
 from fastresid.kernels.families import is_linear_gaussian
 from fastresid.kernels.predictive import Record

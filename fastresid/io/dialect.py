@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastresid.io.spelling import NO_NUMBER, proven_mark
+from fastresid.io.values.spelling import NO_NUMBER, proven_mark
 
 LINES = 100  # how many are looked at
 BLANKS = " "  # as a delimiter, any run of spaces and tabs

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Role, UnreadableFile
-from fastresid.io.factors import order_is_lost
 from fastresid.io.stored import Stored
 from fastresid.io.text import TextFile
+from fastresid.io.values.columns import Role, UnreadableFile
+from fastresid.io.values.factors import order_is_lost
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc", ".arrows")
 _TABLE_NAME = re.compile(r"\.(parquet|pq|arrows?|feather|ipc|(csv|tsv)(\.(gz|bz2|zst))?)$", re.IGNORECASE)

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from fastresid.errors import FastresidError, listing
-from fastresid.io.columns import Role, require_column
 from fastresid.io.files import list_files
 from fastresid.io.fortran import read_fixed
 from fastresid.io.sources import Source, is_path, open_source
 from fastresid.io.stored import Stamp, Stored
+from fastresid.io.values.columns import Role, require_column
 from fastresid.memory import pooled
 from fastresid.threads import in_threads
 

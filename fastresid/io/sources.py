@@ -10,15 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Reread, Role, UnreadableFile, decoded, find_column, is_number, plain, require_column
-from fastresid.io.factors import Order, is_ordered, named_intervals
 from fastresid.io.files import ParquetFile, Reader, list_files, open_file, partitions, refuse_copies
-from fastresid.io.joining import Joined
 from fastresid.io.results import refuse_stray_results
-from fastresid.io.spelling import typed
 from fastresid.io.stored import Stamp
 from fastresid.io.text import TextFile
-from fastresid.io.twins import Signs, Spellings, refuse_twins
+from fastresid.io.values.columns import (
+    Reread,
+    Role,
+    UnreadableFile,
+    decoded,
+    find_column,
+    is_number,
+    plain,
+    require_column,
+)
+from fastresid.io.values.factors import Order, is_ordered, named_intervals
+from fastresid.io.values.joining import Joined
+from fastresid.io.values.spelling import typed
+from fastresid.io.values.twins import Signs, Spellings, refuse_twins
 
 
 class Source:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fastresid.io.columns import UnreadableFile
+from fastresid.io.values.columns import UnreadableFile
 
 
 class Stamp:

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import Role, UnreadableFile, is_number
 from fastresid.io.dialect import BLANKS, LINES, UnclearHeader, sniff, squeezed
-from fastresid.io.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
 from fastresid.io.stored import Stored
-from fastresid.io.twins import Spellings
+from fastresid.io.values.columns import Role, UnreadableFile, is_number
+from fastresid.io.values.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
+from fastresid.io.values.twins import Spellings
 from fastresid.threads import in_threads
 
 PIECE = 1 << 21  # bytes

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from fastresid.errors import FastresidError
-from fastresid.io.columns import decoded, is_text
-from fastresid.io.factors import is_ordered
 from fastresid.io.files import ARROW, PARQUET
+from fastresid.io.values.columns import decoded, is_text
+from fastresid.io.values.factors import is_ordered
 
 _TEXT = {".csv": ",", ".tsv": "\t"}
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels.elementary import log, log1p, once
+from fastresid.kernels.numerics.elementary import log, log1p, once
+from fastresid.kernels.numerics.special import stirling
 from fastresid.kernels.quantile import score
-from fastresid.kernels.special import stirling
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 INVERSION_LIMIT = 10.0  # of a count's mean; transformed rejection is valid from here up

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fastresid.kernels import tails
-from fastresid.kernels.elementary import log, log1p, log_add, reciprocal
 from fastresid.kernels.links import POSITIVE, REAL, UNIT, Link, Mean, Range
-from fastresid.kernels.special import LOG_ROOT_2PI, digamma_gap, divergence, mills, stirling
+from fastresid.kernels.numerics import tails
+from fastresid.kernels.numerics.elementary import log, log1p, log_add, reciprocal
+from fastresid.kernels.numerics.special import LOG_ROOT_2PI, digamma_gap, divergence, mills, stirling
 
 
 class Data(NamedTuple):

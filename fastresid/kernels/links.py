@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from fastresid.kernels import quadrature
-from fastresid.kernels.elementary import exp, expm1, log, log1p
-from fastresid.kernels.special import LOG_ROOT_2PI, normal_tails, ordered
+from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p
+from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, ordered
 
 Range = tuple[float, float]
 REAL, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels import matrices, search, segments
-from fastresid.kernels.elementary import log1p
+from fastresid.kernels import search
 from fastresid.kernels.families import Data, Family, has_one_mode, is_linear_gaussian
 from fastresid.kernels.links import Link
+from fastresid.kernels.numerics import matrices, segments
+from fastresid.kernels.numerics.elementary import log1p
 from fastresid.kernels.posterior import Effects, Factor, Posterior
 
 MAX_STEPS = 300

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels import matrices, segments
-from fastresid.kernels.elementary import exp
 from fastresid.kernels.families import Data, Family, likelihood_ceiling, log_likelihood
 from fastresid.kernels.links import Link
+from fastresid.kernels.numerics import matrices, segments
+from fastresid.kernels.numerics.elementary import exp
 
 HOIST_LIMIT = math.log(1e130)  # exp(eta) exp(b) is exact enough and cannot overflow while |eta| stays below this
 Effects = list[Array]  # for each factor, (terms, clusters)

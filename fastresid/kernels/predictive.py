@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels import matrices
-from fastresid.kernels.elementary import exp, log, once
 from fastresid.kernels.families import Data, Family, has_one_mode, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
+from fastresid.kernels.numerics import matrices
+from fastresid.kernels.numerics.elementary import exp, log, once
 from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
 
 COARSE, NARROW = 1, 2

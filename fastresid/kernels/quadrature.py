@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels.elementary import exp, exp_less, expm1, log1p, once
-from fastresid.kernels.special import LOG_ROOT_2PI, normal_tails, ordered
+from fastresid.kernels.numerics.elementary import exp, exp_less, expm1, log1p, once
+from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, ordered
 
 Moments = tuple[Array, Array, Any]
 _LOGIT_PAIRS, _CLOGLOG_PAIRS = 16, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1.3

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from fastresid.kernels.elementary import log, once
 from fastresid.kernels.families import Data, Family, log_likelihood
 from fastresid.kernels.links import Mean
-from fastresid.kernels.special import normal_score
+from fastresid.kernels.numerics.elementary import log, once
+from fastresid.kernels.numerics.special import normal_score
 
 FLOOR = -1e100  # stands in for the logarithm of zero, so that differences stay numbers
 

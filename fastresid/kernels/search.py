@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels import matrices, segments
+from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.posterior import Effects, Posterior
 
 _STRIDE = 0.75  # in the predictor: a link that bends makes no hill narrower than this

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from fastresid.kernels.numerics.segments import apart, take
+from fastresid.kernels.numerics.special import ordered
 from fastresid.kernels.quadrature import Moments
-from fastresid.kernels.segments import apart, take
-from fastresid.kernels.special import ordered
 
 REACH, PER_UNIT, DEGREE = 24, 32, 4  # pieces run from -REACH to REACH
 PIECES = 2 * REACH * PER_UNIT

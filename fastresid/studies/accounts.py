@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastresid.diagnostics.totals import failed
-from fastresid.engine.batch import OK
-from fastresid.engine.estimates import Estimates
-from fastresid.engine.labels import comparable
-from fastresid.engine.partition import Partition, flat
+from fastresid.engine.binding.batch import OK
+from fastresid.engine.binding.estimates import Estimates
 from fastresid.errors import FastresidError, listing
-from fastresid.io.columns import Role, common_type, find_column, is_number, is_text
+from fastresid.glmm.totals import failed
 from fastresid.io.files import partitions
-from fastresid.io.spelling import typed
+from fastresid.io.values.columns import Role, common_type, find_column, is_number, is_text
+from fastresid.io.values.labels import comparable
+from fastresid.io.values.partition import Partition, flat
+from fastresid.io.values.spelling import typed
 from fastresid.studies.levels import joined, judge_references
 from fastresid.studies.parts import Part
 

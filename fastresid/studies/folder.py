@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastresid import __version__
-from fastresid.engine.estimates import Estimates
-from fastresid.engine.job import group_parameters, record_parameters
+from fastresid.engine.binding.estimates import Estimates
+from fastresid.engine.binding.job import group_parameters, record_parameters
 from fastresid.errors import FastresidError
 from fastresid.io.files import partitions
 from fastresid.io.write import atomic

@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.batch import Batch
-from fastresid.engine.bind import bind
+from fastresid.engine.binding.batch import Batch
+from fastresid.engine.binding.bind import bind
 from fastresid.errors import FastresidError
 from fastresid.io.sources import Source
 

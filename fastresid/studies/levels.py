@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastresid.engine.batch import OK, Batch
-from fastresid.engine.design import Levels, all_terms, named_levels
-from fastresid.engine.labels import label_text
-from fastresid.engine.partition import Partition
+from fastresid.engine.binding.batch import OK, Batch
+from fastresid.engine.binding.design import Levels, all_terms, named_levels
 from fastresid.errors import FastresidError, FastresidWarning, listing, suggest
+from fastresid.io.values.labels import label_text
+from fastresid.io.values.partition import Partition
 from fastresid.model.glmm import GLMM
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from fastresid.checks.reading import LEVEL
-from fastresid.engine.batch import OK
-from fastresid.engine.partition import Partition
+from fastresid.engine.binding.batch import OK
+from fastresid.glmm.checks.reading import LEVEL
+from fastresid.io.values.partition import Partition
 from fastresid.studies.accounts import Accounts
 
 # How a status starts, and the column that counts it. Any other failure is numerical.

@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastresid.diagnostics.check import Checker
-from fastresid.diagnostics.summarize import Summary
 from fastresid.engine import stream
-from fastresid.engine.batch import Batch
-from fastresid.engine.design import Levels
-from fastresid.engine.estimates import Estimates
-from fastresid.engine.job import Job
-from fastresid.engine.runtime import Runtime
+from fastresid.engine.binding.batch import Batch
+from fastresid.engine.binding.design import Levels
+from fastresid.engine.binding.estimates import Estimates
+from fastresid.engine.binding.job import Job
+from fastresid.engine.device.runtime import Runtime
 from fastresid.errors import FastresidError
+from fastresid.glmm.checks.check import Checker
+from fastresid.glmm.summarize import Summary
 from fastresid.io.sources import FileSource
 from fastresid.model.glmm import GLMM
 from fastresid.studies.isolation import isolated

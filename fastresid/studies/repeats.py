@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastresid.engine.batch import Batch
-from fastresid.engine.layout import bounds_of
+from fastresid.engine.binding.batch import Batch
+from fastresid.engine.execution.layout import bounds_of
 from fastresid.kernels.draws import mix
 
 _SHORTEST = 20  # records in a repeat

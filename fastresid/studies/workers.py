@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fastresid import __version__
-from fastresid.engine.estimates import Estimates
-from fastresid.engine.runtime import Runtime
+from fastresid.engine.binding.estimates import Estimates
+from fastresid.engine.device.runtime import Runtime
 from fastresid.errors import FastresidError
 from fastresid.studies.parts import Part, Plan, compute
 

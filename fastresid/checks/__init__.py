@@ -1,1 +1,0 @@
-"""The checks: what each measures, and the reference that it is judged against."""

@@ -1,1 +1,0 @@
-"""The public verbs: tables in, tables out."""

@@ -1,0 +1,1 @@
+"""Binds a model to the columns of a batch of records."""

@@ -1,0 +1,156 @@
+"""Binds a table of records to a model: checks its values, and sets aside the rows that cannot be used."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine.binding.batch import OK, Batch, Grouping
+from fastresid.engine.binding.cells import Cells
+from fastresid.engine.binding.covariates import read_covariate
+from fastresid.engine.binding.design import Design
+from fastresid.engine.binding.job import Job
+from fastresid.engine.binding.parameters import Parameters
+from fastresid.engine.binding.times import read_times
+from fastresid.engine.device.runtime import per_record
+from fastresid.errors import FastresidError
+from fastresid.io.values.labels import clean_labels, stray_labels
+from fastresid.io.values.partition import Partition
+from fastresid.kernels.families import Data
+from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, outcome_rule
+from fastresid.model.terms import term_name
+
+
+def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
+    model, family = job.model, job.family
+    y = cells.numbers(model.outcome, f"a {family} outcome", outcome_rule(model)) if job.observed else np.zeros(cells.n)
+    trials = weights = None
+    if model.trials:
+        trials = cells.numbers(model.trials, "a number of trials", COUNT)
+        cells.forbid(y > trials, model.outcome, f"successes cannot exceed the trials in {model.trials!r}")
+        if job.tails:
+            cells.forbid(
+                trials > family.max_trials, model.trials, f"{family} quantiles allow {family.max_trials:,} trials"
+            )
+        if not trials.all():  # 0 of 0 is no proportion
+            cells.leave_out((trials == 0) & (y == 0))
+    if model.weights:
+        weights = cells.numbers(model.weights, "a weight", NOT_NEGATIVE)
+        if not weights.all():
+            cells.leave_out(weights == 0)
+    scale = parameters.per_record(model.scale, str(family.parameter), POSITIVE)
+    return Data(y, trials, scale, weights, parameters.per_record(model.zero_inflation, "zero_inflation", PROBABILITY))
+
+
+def _block_diagonal(roots: list[np.ndarray]) -> np.ndarray:
+    ends = np.cumsum([root.shape[1] for root in roots])
+    out = np.zeros((min(map(len, roots)) and max(map(len, roots)), ends[-1], ends[-1]))
+    for root, end in zip(roots, ends, strict=True):
+        out[:, end - root.shape[1] : end, end - root.shape[1] : end] = root
+    return out
+
+
+def _report(job: Job, cells: Cells, groups: Partition, status: np.ndarray, start: int) -> None:
+    """Refuse the first value that is not allowed, or fail each group that has one."""
+    faults, cells.faults = cells.faults, []
+    for rows, words in faults:
+        if cells.missing is not None:
+            rows = rows & ~cells.missing
+        if rows.any() and not job.lenient:
+            row = int(rows.argmax())
+            raise FastresidError(words(row, job.source.locate(start + row)))
+        for group, row in groups.first_where(rows).items():
+            if status[group] == OK:
+                status[group] = "invalid records: " + words(row, job.source.locate(start + row))
+
+
+def _reject_stray_labels(batch: Batch, factor: Grouping, name: str) -> None:
+    def words(record: int) -> str:
+        return (
+            f"Column {name!r} has {factor.columns[name][record].as_py()!r} in {batch.locate(record)}, which looks like "
+            "a missing or mistyped label. Empty the cell to leave the record out, or correct or rename the label."
+        )
+
+    if (stray := stray_labels(factor.labels[name], lambda: batch.job.source.distinct(name))).any():
+        batch.reject(factor.clusters.spread(stray), words)
+
+
+def bind(job: Job, table: pa.Table, start: int) -> Batch:
+    batch = _bind(job, Cells(table), start)
+    for factor in batch.factors:
+        for name in factor.columns.column_names:
+            _reject_stray_labels(batch, factor, name)
+    return batch
+
+
+def _bind(job: Job, cells: Cells, start: int) -> Batch:
+    model, table = job.model, cells.table
+    by = {name: clean_labels(name, table[name]) for name in job.by}
+    groups = Partition.of(list(by.values()), cells.n)
+    labels = pa.table({name: column.take(groups.first) for name, column in by.items()})
+    parameters, design = Parameters(job, cells, groups, labels), Design(model, cells)
+    status = parameters.status
+    for name in by:
+        status[labels[name].is_null().to_numpy()] = f"missing label: these records have no {name!r}"
+
+    data = _outcomes(job, cells, parameters)
+    betas = {term: parameters.per_group(value, "a coefficient", FINITE) for term, value in model.coefficients}
+    eta = design.fixed(groups, betas)
+    design.forbid_uncovered(groups)
+    sizes = {"n_fixed": model.n_fixed, "n_parameters": model.n_parameters}
+    counts = {key: parameters.per_group(value, key, COUNT) for key, value in sizes.items() if value is not None}
+    clusters = {name: cells.labels(name) for name in model.cluster_columns}
+    arrays: list[Any] = []
+    for blocks in model.factors:
+        z = [design.values(term) for block in blocks for term in block.parsed_terms]
+        columns = [name for block in blocks for name in block.modes or [""] * len(block.terms)]
+        arrays.append((z, [cells.numbers(name, "a mode", FINITE) if name else None for name in columns]))
+    roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]
+    covariates = {name: read_covariate(cells, name, groups) for name in job.covariates}
+    times = read_times(cells, model.order, groups) if job.ordered and model.order else None
+    if betas and not np.isfinite(eta.sum()):
+        overflow = ~np.isfinite(eta) & groups.spread(status == OK)
+        cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
+    _report(job, cells, groups, status, start)
+
+    unused = cells.missing
+    if np.any(status != OK):
+        unused = groups.spread(status != OK) | (False if unused is None else unused)
+    rows, used, live = None, groups, np.arange(groups.count)
+    if unused is not None and unused.any():
+        rows = np.flatnonzero(~unused)
+        data, eta, arrays, times = per_record(lambda x: x[rows], (data, eta, arrays, times))
+        clusters = {name: column.take(rows) for name, column in clusters.items()}
+        covariates = {name: covariate.take(rows) for name, covariate in covariates.items()}
+        if job.lenient:
+            design.forget_levels_outside(rows)
+        used, live = groups.only(rows)
+
+    factors = []
+    for blocks, root, (z, supplied) in zip(model.factors, roots, arrays, strict=True):
+        own = pa.table({name: clusters[name] for name in blocks[0].columns})
+        terms = [term_name(term) for block in blocks for term in block.parsed_terms]
+        factors.append(
+            Grouping(blocks[0].cluster, terms, own, Partition.of(own.columns, len(eta), used), z, root, supplied)
+        )
+    n_missing = np.zeros(groups.count) if cells.missing is None else groups.sum(cells.missing)
+    counts = {key: np.broadcast_to(values, groups.count) for key, values in counts.items()}
+    return Batch(
+        job,
+        table,
+        start,
+        groups,
+        labels,
+        status,
+        n_missing,
+        counts,
+        design.levels,
+        rows,
+        used,
+        live,
+        data,
+        eta,
+        factors,
+        covariates,
+        times,
+    )

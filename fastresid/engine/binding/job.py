@@ -1,0 +1,133 @@
+"""A model matched to a source of records: which columns are read, and where each parameter comes from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from fastresid.engine.binding.design import all_terms
+from fastresid.engine.binding.estimates import Estimates
+from fastresid.engine.device.runtime import Runtime
+from fastresid.errors import FastresidError, choose, names, suggest
+from fastresid.io.sources import Source, open_source
+from fastresid.io.values.columns import Role
+from fastresid.kernels.families import FAMILIES, Family
+from fastresid.kernels.links import LINKS, Link
+from fastresid.model.files import ModelLike, as_model
+from fastresid.model.glmm import GLMM
+from fastresid.resources import whole_number
+
+
+def group_parameters(model: GLMM) -> list[str]:
+    """The named parameters that are constant within a group."""
+    values = [value for _, value in model.coefficients] + [model.n_fixed, model.n_parameters]
+    values += [value for block in model.random for value in (*block.sd, *(block.correlation or ()))]
+    return names(value for value in values if isinstance(value, str))
+
+
+def record_parameters(model: GLMM) -> list[str]:
+    """The named parameters that may differ between records."""
+    return names(value for value in (model.scale, model.zero_inflation) if isinstance(value, str))
+
+
+def read_estimates(
+    estimates: Any, model: GLMM, by: Sequence[str], encoding: str | None, also: Sequence[str] = ()
+) -> Estimates | None:
+    if estimates is None or isinstance(estimates, Estimates):
+        return estimates
+    source = open_source(estimates, "the estimates", encoding, gaps=True)
+    found = [name for name in names([*group_parameters(model), *record_parameters(model), *also]) if source.has(name)]
+    return Estimates(source, by, found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: Source
+    model: GLMM
+    by: list[str]
+    estimates: Estimates | None
+    runtime: Runtime
+    seed: int = 0
+    keep: Sequence[str] = ()
+    covariates: Sequence[str] = ()  # of the checks; they are among `keep`
+    observed: bool = True  # whether the outcome is read
+    tails: bool = False  # whether tail probabilities are needed
+    cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
+    ordered: bool = False  # whether the model's `order` column is needed
+    lenient: bool = False  # whether a bad value fails its group alone, and does not refuse the input
+
+    @staticmethod
+    def open(
+        records: Any,
+        model: ModelLike,
+        by: str | Sequence[str] | None = None,
+        estimates: Any = None,
+        device: Any = None,
+        threads: int | None = None,
+        encoding: str | None = None,
+        seed: int = 0,
+        **unknown: Any,
+    ) -> "Job":
+        for option in unknown:
+            choose("option", option, ("by", "estimates", "seed", "device", "threads", "encoding"))
+        model, groups = as_model(model), names(by)
+        source = open_source(records, encoding=encoding, as_records=True)
+        table, seed = read_estimates(estimates, model, groups, encoding), whole_number("seed", seed, 0, 2**64 - 1)
+        return Job(source, model, groups, table, Runtime(device, threads), seed)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.family]
+
+    @property
+    def link(self) -> Link:
+        return LINKS[self.model.link]
+
+    def without_modes(self) -> "Job":
+        """For work that does not use supplied modes, which then need not be there."""
+        random = [block.replace(modes=None) for block in self.model.random]
+        return dataclasses.replace(self, model=self.model.replace(random=random))
+
+    def estimated(self, name: str) -> bool:
+        return self.estimates is not None and name in self.estimates.numbers
+
+    def columns(self) -> dict[str, Role]:
+        """The columns of the records to read."""
+        model = self.model
+        parts = [part for term in all_terms(model) for part in term]
+        for part in parts:
+            self._refuse_r_spelling(part.column)
+        for name in record_parameters(model):
+            if self.estimated(name) and self.source.has(name) and name not in self.by:
+                raise FastresidError(f"{name!r} is a column of both the records and the estimates. Rename or drop one.")
+        parameters = [name for name in group_parameters(model) + record_parameters(model) if not self.estimated(name)]
+        for name in parameters:
+            if self.source.has(name):
+                continue
+            if self.estimates:
+                known = self.estimates.names + self.source.names
+                raise FastresidError(f"No column {name!r} in the estimates or the records. {suggest(name, known)}")
+            raise FastresidError(
+                f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
+                "If it is in a table of estimates, give that with `estimates` (--estimates)."
+            )
+        if model.order and not self.source.has(model.order):
+            parameters.append(model.order)  # reading it names the fault, even where the order is not needed
+        numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]
+        numbers += [model.fixed] if isinstance(model.fixed, str) else []
+        numbers += [name for block in model.random for name in block.modes or ()]
+        numbers += [part.column for part in parts if part.level is None]
+        labels = [*self.by, *model.cluster_columns, *(part.column for part in parts if part.level is not None)]
+        wanted = {name: Role.NUMBER for name in numbers if name}
+        values = {*self.covariates, *([model.order] if self.ordered or model.order in self.keep else [])}
+        for name in names(filter(None, [*self.keep, model.order if self.ordered else None])):
+            wanted[name] = Role.VALUE if name in values or name in wanted else Role.COPY
+        return wanted | {name: Role.ORDERED_LABEL if name in values else Role.LABEL for name in labels}
+
+    def _refuse_r_spelling(self, name: str) -> None:
+        stems = [c for c in self.source.names if c and name.startswith(c) and name[len(c) :].strip()]
+        if stems and not self.source.has(name):
+            stem = max(stems, key=len)
+            raise FastresidError(
+                f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
+                f"If it is a level of a factor, as R prints them, write '{stem}[{name[len(stem) :]}]'."
+            )

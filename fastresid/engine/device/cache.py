@@ -1,0 +1,112 @@
+"""Compiled kernels, kept in memory and on disk.
+
+JAX's own cache is a global setting, writes its files in place and still traces every kernel at start-up. This one
+leaves the host's settings alone, writes atomically, and treats any entry that it cannot load as absent.
+"""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import pickle
+import platform
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+
+from fastresid.io.write import atomic
+
+# The simplifier turns exp(a) exp(b) back into exp(a + b), and x / sqrt(y) into a call that does not vectorise.
+# Blocks already run side by side, so splitting one across threads only adds hand-overs.
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner",
+}
+_compiled: dict[Any, Any] = {}
+_locks: dict[Any, threading.Lock] = {}
+
+
+def cache_folder() -> Path | None:
+    """Where kernels are kept; None if caching is off, or the folder cannot be made or is not the user's alone."""
+    chosen = os.environ.get("FASTRESID_CACHE")
+    if chosen in ("", "off"):
+        return None
+    try:
+        base = Path(chosen) if chosen else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastresid")
+        base.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = base / "kernels"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return folder if _private(folder.stat()) else None
+    except (OSError, RuntimeError):
+        return None
+
+
+def _private(info: os.stat_result) -> bool:
+    """Whoever can write a kernel can run code as its user."""
+    return not hasattr(os, "getuid") or (info.st_uid == os.getuid() and not info.st_mode & 0o022)
+
+
+@functools.cache
+def _build() -> str:
+    """All that machine code depends on besides its arguments. Nodes that share a home may differ in processor."""
+    digest = hashlib.sha256()
+    for source in sorted((Path(__file__).parents[2] / "kernels").rglob("*.py")):
+        digest.update(source.read_bytes())
+    features = platform.node()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), features)
+    versions = (jax.__version__, jaxlib.__version__, platform.python_version(), platform.machine())
+    return repr((digest.hexdigest(), versions, features, os.environ.get("XLA_FLAGS"), _CPU_OPTIONS))
+
+
+def _load(path: Path, device: Any) -> Any:
+    try:
+        with path.open("rb") as file:
+            checksum, entry = file.read(32), file.read()
+            if not _private(os.fstat(file.fileno())) or hashlib.sha256(entry).digest() != checksum:
+                return None
+        code, inputs, outputs = pickle.loads(entry)
+        return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+    except Exception:  # whatever is wrong with an entry, compiling again mends it
+        return None
+
+
+def _store(path: Path, kernel: Any) -> None:
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # the kernel works without its entry
+        entry = pickle.dumps(serialize_executable.serialize(kernel))
+        path.unlink(missing_ok=True)  # or the new entry would inherit a bad one's permissions
+        with atomic(path) as temporary:
+            temporary.chmod(0o600)
+            temporary.write_bytes(hashlib.sha256(entry).digest() + entry)
+
+
+def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any) -> Any:
+    """`function(*static, *args)` compiled for the shapes of `args`. Call it with float64 enabled."""
+    leaves, tree = jax.tree.flatten(args)
+    key = (function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device)
+    if kernel := _compiled.get(key):
+        return kernel
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _compiled:
+            words = [f"{x.__module__}.{x.__name__}" if inspect.isfunction(x) else x for x in (function, *static)]
+            # One jaxlib serves both CUDA 12 and CUDA 13, which only the platform's version tells apart.
+            name = repr((words, *key[2:], device.device_kind, device.client.platform_version, _build()))
+            folder = cache_folder()
+            path = folder and folder / hashlib.sha256(name.encode()).hexdigest()
+            kernel = path and _load(path, device)
+            if not kernel:
+                options = _CPU_OPTIONS if device.platform == "cpu" else {}
+                with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                    lowered = jax.jit(functools.partial(function, *static)).lower(*args)
+                kernel = lowered.compile(options)
+                # A call into LAPACK needs set-up that only tracing does: loaded elsewhere, it would crash.
+                if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):
+                    _store(path, kernel)
+            _compiled[key] = kernel
+    return _compiled[key]

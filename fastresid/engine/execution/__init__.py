@@ -1,0 +1,1 @@
+"""Packs a batch into blocks, and runs each on the device."""

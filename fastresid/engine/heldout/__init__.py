@@ -1,0 +1,1 @@
+"""Integrates each record over its cluster's posterior, given other records."""

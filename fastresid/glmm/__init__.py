@@ -1,0 +1,1 @@
+"""The verbs that take records and a fitted model."""

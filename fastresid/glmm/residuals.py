@@ -1,0 +1,125 @@
+"""Record-level means, variances and residuals."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine import stream
+from fastresid.engine.binding.batch import OK, Batch
+from fastresid.engine.binding.job import Job
+from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.errors import FailedGroupsWarning, names
+from fastresid.glmm.requests import check_kinds, check_targets, column_name, refuse_clashes
+from fastresid.glmm.totals import NO_RECORDS
+from fastresid.model.files import ModelLike
+
+R = TypeVar("R")
+DEFAULT_KINDS = ("mean", "response", "pearson")
+
+
+def residuals(
+    records: Any,
+    model: ModelLike,
+    target: str | Sequence[str],
+    kind: str | Sequence[str] = DEFAULT_KINDS,
+    *,
+    by: str | Sequence[str] | None = None,
+    estimates: Any = None,
+    keep: str | Sequence[str] | None = None,
+    seed: int = 0,
+    device: Any = None,
+    threads: int | None = None,
+    encoding: str | None = None,
+) -> pa.Table:
+    """Means, variances and residuals of each record, in input order.
+
+    records: a file, folder or glob, a dict of arrays, or anything with the Arrow stream interface.
+    target: conditional, typical, marginal, loo or sequential; one or several.
+    kind: mean, variance, response, pearson, deviance or quantile; one or several.
+    by: columns that divide the records into separately fitted groups, such as replicates.
+    estimates: a table with a row for each group, holding the parameters that the model names.
+    keep: further columns to copy to the result.
+    seed: of the numbers that randomise quantile residuals, and order a cluster's records where `order` does not.
+
+    Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
+    """
+    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    return stream_residuals(job, target, kind, keep, pa.concat_tables)
+
+
+def copied_columns(job: Job) -> list[str]:
+    model = job.model
+    return names(filter(None, [*job.by, *model.cluster_columns, model.outcome, model.trials, *job.keep]))
+
+
+def stream_residuals(
+    job: Job,
+    target: str | Sequence[str],
+    kind: str | Sequence[str],
+    keep: str | Sequence[str] | None,
+    finish: Callable[[Iterator[pa.Table]], R],
+) -> R:
+    """`finish` of the pieces of the result."""
+    targets = check_targets(job.model, target)
+    kinds = check_kinds(job.model, targets, kind)
+    job = job if "conditional" in targets else job.without_modes()
+    job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails="quantile" in kinds)
+    refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
+
+    def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
+        results: dict[str, np.ndarray] = {}
+        for name in targets:
+            values, invalid, _ = evaluate(batch, name, kinds)
+            refuse_alone(batch, name, invalid)
+            batch.fail(invalid)
+            results |= {column_name(name, k): values[k] for k in kinds}
+        return record_table(batch, results), failures(batch)
+
+    return stream.run(job, work, lambda pieces: finish(warn_of_failures(pieces)))
+
+
+def result_columns(batch: Batch, results: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+    """Results over the batch's rows: null where a record was not used or its group failed. Leading axes are stacked."""
+    n, present = len(batch.table), None
+    if batch.rows is not None or np.any(batch.status != OK):
+        present = np.zeros(n, bool)
+        present[slice(None) if batch.rows is None else batch.rows] = batch.groups.spread(batch.status[batch.live] == OK)
+
+    def column(values: np.ndarray) -> pa.Array:
+        if batch.rows is not None:
+            values, used = np.zeros((*values.shape[:-1], n)), values
+            values[..., batch.rows] = used
+        valid = (
+            None if present is None else pa.py_buffer(np.packbits(np.resize(present, values.size), bitorder="little"))
+        )
+        return pa.Array.from_buffers(pa.float64(), values.size, [valid, pa.py_buffer(np.ascontiguousarray(values))])
+
+    return {name: column(values) for name, values in results.items()}
+
+
+def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
+    columns = {"row": pa.arange(batch.start, batch.start + len(batch.table))}
+    columns |= {name: batch.table[name] for name in copied_columns(batch.job)}
+    return pa.table(columns | result_columns(batch, results))
+
+
+def failures(batch: Batch) -> dict[str, str]:
+    """By group. A batch with part of a group reports it even if all is well, since another part may have no records."""
+    empty = (batch.status == OK) & (batch.n_missing == batch.all_groups.sizes)
+    status = np.where(empty, NO_RECORDS, batch.status)
+    reported = (status != OK) | bool(batch.before or batch.unfinished)
+    return {batch.name(group): status[group] for group in np.flatnonzero(reported).tolist()}
+
+
+def warn_of_failures(pieces: Iterator[tuple[pa.Table, dict[str, str]]]) -> Iterator[pa.Table]:
+    statuses: dict[str, str] = {}
+    for table, reasons in pieces:
+        statuses |= {group: reason for group, reason in reasons.items() if statuses.get(group) != OK}
+        yield table
+    failed = {group: reason for group, reason in statuses.items() if reason != OK}
+    if failed:
+        warnings.warn(FailedGroupsWarning.of(failed), stacklevel=2)

@@ -1,0 +1,200 @@
+"""Pearson statistics, deviance and prediction error, by group or by cluster."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.engine import stream
+from fastresid.engine.binding.batch import OK, Batch, Grouping
+from fastresid.engine.binding.job import Job
+from fastresid.engine.execution.modes import Modes, conditional_modes
+from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.errors import FastresidError, choose, names
+from fastresid.glmm.requests import NO_POPULATION, check_targets, lacks, refuse_clashes
+from fastresid.glmm.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
+from fastresid.io.values.labels import clean_labels
+from fastresid.io.values.partition import Partition
+from fastresid.model.files import ModelLike
+
+DEFAULT_TARGETS = ("conditional", "marginal")
+_OVERFLOW = "overflow: the residuals are too large to square"
+DF_RULES = ("records", "fixed", "parameters")
+_COLUMNS = (
+    *("target", "n_records", "n_missing", "n_clusters", "pearson_chi2", "df", "df_rule", "dispersion"),
+    *("deviance", "rmse", "mean_resid", "status"),
+)
+
+
+def summarize(
+    records: Any,
+    model: ModelLike,
+    target: str | Sequence[str] | None = None,
+    *,
+    by: str | Sequence[str] | None = None,
+    estimates: Any = None,
+    df_rule: str | None = None,
+    per_cluster: bool = False,
+    seed: int = 0,
+    device: Any = None,
+    threads: int | None = None,
+    encoding: str | None = None,
+) -> pa.Table:
+    """The Pearson statistic, dispersion ratio, deviance, RMSE and mean residual of each group and target.
+
+    target: by default conditional and marginal.
+    df_rule: the ratio's denominator. `records` is n, `fixed` is n - p, and `parameters` also subtracts the variance
+        parameters, as lme4's df.residual does. The default is `parameters`, or `records` if p is unknown.
+    per_cluster: one row for each cluster and target, with the modes and, for one factor, their conditional sds.
+
+    The other arguments are those of `residuals`. `status` is "ok", or says why a row has no result.
+    """
+    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = dataclasses.replace(job, ordered="sequential" in names(target))
+    if target is not None and "conditional" not in names(target) and not per_cluster:
+        job = job.without_modes()
+    summary = Summary(job, target, df_rule)
+    if per_cluster:
+        if not job.model.random:
+            raise FastresidError("A summary per cluster needs a model with random effects.")
+        return stream.run(job, summary.clusters, lambda tables: _sorted_by_factor(pa.concat_tables(tables), job))
+    return summary.table(stream.run(job, summary.totals, merge))
+
+
+def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
+    """The same order of rows however the input was cut into batches."""
+    if len(job.model.factors) == 1:
+        return table
+    groups = Partition.of([table[name] for name in job.by], len(table))
+    return table.take(np.lexsort((Partition.of([table["grouping"]], len(table)).codes, groups.codes)))
+
+
+class Summary:
+    def __init__(self, job: Job, target: str | Sequence[str] | None, df_rule: str | None) -> None:
+        self.job, self.named = job, target is not None
+        self.targets = list(DEFAULT_TARGETS) if target is None else check_targets(job.model, target)
+        model = job.model
+        counted = not isinstance(model.fixed, str) or model.n_fixed is not None
+        known = {"records": True, "fixed": counted, "parameters": counted or model.n_parameters is not None}
+        self.df_rule = choose("df rule", df_rule or ("parameters" if known["parameters"] else "records"), DF_RULES)
+        if not known[self.df_rule]:
+            raise FastresidError(
+                f"The df rule {df_rule!r} needs the number of coefficients behind the column {model.fixed!r}. "
+                "Set n_fixed in the model, or use the rule 'records'."
+            )
+        refuse_clashes(job.by, _COLUMNS)
+
+    def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
+        """The sums over each partition, and each group's status under this target."""
+        kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job.model, target, "deviance") is None)
+        optional = not self.named and target == "marginal"
+        if optional and self.job.model.conditional_only:
+            values = {kind: np.full(batch.n, np.nan) for kind in kinds}
+            invalid = dict.fromkeys(range(len(batch.status)), NO_POPULATION)
+        else:
+            values, invalid, _ = evaluate(batch, target, kinds, modes)
+        if not optional:
+            refuse_alone(batch, target, invalid)
+        status = np.full(len(batch.status), OK, object)
+        for group, reason in invalid.items():
+            status[group] = SKIPPED * optional + reason
+        with np.errstate(all="ignore"):
+            sums = [{"sum": part.sum(values["response"])} for part in parts]
+            for kind in kinds:
+                np.square(values[kind], out=values[kind])
+                for totals, part in zip(sums, parts, strict=True):
+                    totals[kind] = part.sum(values[kind])
+        return sums, status
+
+    def totals(self, batch: Batch, modes: Modes | None = None) -> Totals:
+        sums: dict[str, np.ndarray] = {}
+        statuses = {}
+        for target in self.targets:
+            (totals,), statuses[target] = self._sums(batch, target, modes, [batch.groups])
+            sums |= {f"{target} {key}": batch.by_group(values) for key, values in totals.items()}
+        counts = [batch.sum_clusters(factor, np.ones(factor.clusters.count)) for factor in batch.factors[:1]]
+        return Totals.of(batch, sums | {"n_clusters": counts[0] if counts else np.zeros(len(batch.status))}, statuses)
+
+    def table(self, totals: Totals) -> pa.Table:
+        blocks, n = [], totals.sums["n_records"]
+        for target in self.targets:
+            status = totals.status(target)
+            sums = {key.split()[1]: values for key, values in totals.sums.items() if key.startswith(target + " ")}
+            status = np.where((status == OK) & ~np.isfinite(sums["response"]), _OVERFLOW, status)
+            clusters = np.where(totals.statuses["group"] == OK, totals.sums["n_clusters"], np.nan)
+            counts = {"n_records": n, "n_missing": totals.sums["n_missing"], "n_clusters": clusters}
+            statistics = _statistics(sums, n, n - totals.constants[self.df_rule], self.df_rule, status)
+            blocks.append({"target": target} | counts | statistics)
+        return long_table(totals.labels, blocks)
+
+    def clusters(self, batch: Batch) -> pa.Table:
+        job = self.job
+        modes = conditional_modes(batch, want_sd=True) if batch.n else None
+        results = {t: self._sums(batch, t, modes, [factor.clusters for factor in batch.factors]) for t in self.targets}
+        labels = pa.table({name: clean_labels(name, batch.table[name]) for name in job.by + job.model.cluster_columns})
+        terms = names(term for factor in batch.factors for term in factor.terms)
+        refuse_clashes(labels.column_names, [*_COLUMNS, "grouping", *(f"mode_{term}" for term in terms)])
+        tables = []
+        for k, factor in enumerate(batch.factors):
+            rows, blocks = _ClusterRows(batch, factor, labels), []
+            effects = rows.effects("mode", terms, modes and modes.b[k])
+            if len(batch.factors) == 1:
+                effects |= rows.effects("mode_sd", terms, modes and modes.sd)
+            for target, (sums, statuses) in results.items():
+                status = np.where(rows.status == OK, statuses[rows.group], rows.status)
+                own = {key: rows.placed(values) for key, values in sums[k].items()}
+                head = {"grouping": factor.name, "target": target, "n_records": rows.n, "n_missing": rows.missing}
+                blocks.append(head | effects | _statistics(own, rows.n, rows.n, "records", status))
+            tables.append(long_table(rows.labels, blocks).filter(rows.named.repeat(len(blocks))))
+        return pa.concat_tables(tables)
+
+
+class _ClusterRows:
+    """A row for each of a factor's clusters, also for those whose records all lack a value."""
+
+    def __init__(self, batch: Batch, factor: Grouping, labels: pa.Table) -> None:
+        columns, self._terms = factor.columns.column_names, factor.terms
+        every = Partition.of([labels[name] for name in columns], len(labels), batch.all_groups)
+        self._count, self._place = every.count, batch.in_use(every.codes)[factor.clusters.first]
+        self.group, self.n = batch.all_groups.at(every.first), self.placed(factor.clusters.sizes, 0)
+        status = batch.status[self.group]
+        self.status = np.where(status != OK, status, np.where(self.n > 0, OK, NO_RECORDS))
+        self.missing = np.where(status == OK, every.sizes - self.n, np.nan)
+        heads, shown = labels.take(every.first), batch.job.by + columns
+        self.labels = pa.table(
+            {
+                name: heads[name] if name in shown else pa.nulls(len(heads), heads[name].type)
+                for name in heads.column_names
+            }
+        )
+        self.named = np.logical_and.reduce([heads[name].is_valid().to_numpy() for name in columns])  # else no cluster
+
+    def placed(self, values: Any, fill: float = np.nan) -> np.ndarray:
+        """From a value for each cluster in use."""
+        out = np.full(self._count, fill)
+        out[self._place] = values
+        return out
+
+    def effects(self, prefix: str, terms: list[str], values: np.ndarray | None) -> dict[str, np.ndarray]:
+        """A column for each of the model's terms, from `values` for the factor's own."""
+        own = {} if values is None else dict(zip(self._terms, values, strict=True))
+        return {f"{prefix}_{t}": np.where(self.status == OK, self.placed(own.get(t, np.nan)), np.nan) for t in terms}
+
+
+def _statistics(sums: dict[str, np.ndarray], n: np.ndarray, df: np.ndarray, rule: str, status: np.ndarray) -> Any:
+    def known(values: Any) -> np.ndarray:
+        return np.where(status == OK, values, np.nan)
+
+    with np.errstate(all="ignore"):
+        return {
+            "pearson_chi2": known(sums["pearson"]),
+            "df": known(df),
+            "df_rule": rule,
+            "dispersion": known(np.where(df > 0, sums["pearson"] / df, np.nan)),
+            "deviance": known(sums.get("deviance", np.nan)),
+            "rmse": known(np.sqrt(sums["response"] / n)),
+            "mean_resid": known(sums["sum"] / n),
+            "status": status,
+        }

@@ -1,0 +1,1 @@
+"""What the cells of a table mean: numbers, labels and factors, and which records share a label."""

@@ -1,1 +1,0 @@
-"""What compare, npde and vpc share: reading tables of predictions, and matching their records. Needs no JAX."""

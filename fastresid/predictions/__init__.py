@@ -1,0 +1,1 @@
+"""The verbs that take tables of predictions or simulations."""

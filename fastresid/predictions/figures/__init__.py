@@ -1,0 +1,1 @@
+"""The figures and reports of compare, npde and vpc."""

@@ -1,0 +1,1 @@
+"""Pairs the records of several tables."""

@@ -1,0 +1,87 @@
+"""The tables of a comparison. All follow from three sums per subject or stratum."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastresid.io.values.partition import Partition
+from fastresid.predictions.block import Block
+from fastresid.predictions.tables import beside
+from fastresid.threads import in_threads
+
+Sums = dict[tuple[str, str], np.ndarray]  # by target and model: squared, absolute and plain residuals, by part
+MEASURES = ("rmse", "mae", "mean_resid")
+
+
+def sums_by(block: Block, parts: Partition) -> Sums:
+    def add(pair: tuple[str, str]) -> np.ndarray:
+        residual = block.residual(*pair)
+        plain = parts.sum(residual)
+        absolute = parts.sum(np.abs(residual, out=residual))
+        return np.stack([parts.sum(np.square(residual, out=residual)), absolute, plain])
+
+    return dict(zip(block.predicted, in_threads(add, block.predicted), strict=True))
+
+
+def measures(means: np.ndarray, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: value for name, value in zip(MEASURES, (np.sqrt(means[0]), *means[1:]), strict=True)}
+
+
+def heading(block: Block, target: str, model: str) -> dict[str, Any]:
+    endpoint = {} if block.endpoint is None else {"endpoint": block.endpoint}
+    return {"model": model, "target": target, **endpoint, "scale": block.scale}
+
+
+def summary_rows(block: Block, sums: Sums, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
+    rows, known = [], block.subject_table is not None
+    for (target, model), totals in sums.items():
+        counts = {"n_records": block.n, "n_dropped": dropped[model]}
+        row = heading(block, target, model) | counts | measures(totals.sum(axis=1) / block.n)
+        if known:
+            equally = measures((totals / block.subjects.sizes).mean(axis=1), "subject_")
+            row |= {"n_subjects": block.subjects.count} | equally
+        rows.append(row)
+    return rows
+
+
+def part_tables(block: Block, sums: Sums, parts: Partition, labels: Mapping[str, pa.Array]) -> list[pa.Table]:
+    """One row for each subject or stratum."""
+    first = {name: values.take(parts.first) for name, values in labels.items()}
+    return [
+        beside(heading(block, *pair), parts.count, first, {"n_records": parts.sizes} | measures(totals / parts.sizes))
+        for pair, totals in sums.items()
+    ]
+
+
+def difference_rows(block: Block, sums: Sums) -> list[dict[str, Any]]:
+    """Model minus reference, with the sandwich standard error of a mean over G independent subjects.
+
+    Its square is G / (G - 1) * sum((D_g - n_g * mean)²) / n², where D_g is subject g's total difference.
+    """
+    rows, sizes, count = [], block.subjects.sizes, block.subjects.count
+    for target, (reference, model) in itertools.product(block.targets, itertools.combinations(block.names, 2)):
+        row = {"model": model, "reference": reference} | heading(block, target, model)
+        for k, name in enumerate(("mse", "mae")):
+            totals = sums[target, model][k] - sums[target, reference][k]
+            mean = totals.sum() / block.n
+            deviations = (totals - sizes * mean) / block.n
+            error = np.sqrt(count / (count - 1)) * np.hypot.reduce(deviations) if count > 1 else None
+            row |= {f"{name}_difference": mean, f"{name}_se": error}
+        rows.append(row)
+    return rows
+
+
+def ranking_change(rows: Sequence[Mapping[str, Any]]) -> str | None:
+    """From one endpoint's summary rows, a sentence if two models swap places between targets."""
+    scores: dict[str, dict[str, float]] = {}
+    for row in rows:
+        scores.setdefault(row["target"], {})[row["model"]] = row["rmse"]
+    signs = np.array([np.sign(np.subtract.outer(*[list(by_model.values())] * 2)) for by_model in scores.values()])
+    if not np.any((signs > 0).any(axis=0) & (signs < 0).any(axis=0)):
+        return None
+    orders = (f"{target}: {' < '.join(sorted(rmse, key=rmse.__getitem__))}" for target, rmse in scores.items())
+    where = f" for endpoint {rows[0]['endpoint']}" if "endpoint" in rows[0] else ""
+    return f"The ranking by RMSE changes with the target{where} ({'; '.join(orders)})."

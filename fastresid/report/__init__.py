@@ -1,0 +1,1 @@
+"""Figure style, panels and the HTML page. Knows no verb."""

@@ -1,0 +1,70 @@
+"""One self-contained HTML page: facts first, then notes, tables and figures."""
+
+import base64
+import io
+import os
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pyarrow as pa
+from matplotlib.figure import Figure
+
+from fastresid import __version__
+from fastresid.io.values.columns import is_number
+from fastresid.io.write import atomic, check_output
+
+MAX_ROWS = 200  # of each table
+_DPI = 150
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.5g}"
+    return "-" if value is None else str(value)
+
+
+def _table(heading: str, table: pa.Table) -> dict[str, Any]:
+    columns = [map(_cell, column.to_pylist()) for column in table.slice(0, MAX_ROWS).columns]
+    kinds = ["number" if is_number(field.type) else "text" for field in table.schema]
+    rows = list(zip(*columns, strict=True))
+    return {"heading": heading, "names": table.column_names, "kinds": kinds, "rows": rows, "total": len(table)}
+
+
+def _figure(caption: str, figure: Figure) -> dict[str, Any]:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=_DPI)
+    data = base64.b64encode(picture.getvalue()).decode()
+    return {"caption": caption, "data": data, "width": round(figure.get_figwidth() * 110)}
+
+
+def write_report(
+    path: str | os.PathLike[str],
+    title: str,
+    facts: Mapping[str, str],
+    tables: Mapping[str, pa.Table],
+    notes: Iterable[str] = (),
+    figures: Iterable[tuple[str, Figure]] = (),
+    *,
+    facts_heading: str = "Held constant",
+) -> None:
+    """Write the page whole or not at all. All text is escaped, and empty tables are left out.
+
+    figures: captions with their figures. A generator keeps only one in memory.
+    """
+    path = Path(path).expanduser()
+    check_output(path, table=False)
+    template = resources.files("fastresid.report").joinpath("page.html").read_text("utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+        title=title,
+        facts_heading=facts_heading,
+        facts=facts,
+        notes=list(notes),
+        tables=[_table(heading, table) for heading, table in tables.items() if len(table)],
+        figures=[_figure(caption, figure) for caption, figure in figures],
+        version=__version__,
+    )
+    with atomic(path) as temporary:
+        temporary.write_text(page, "utf-8", "backslashreplace")

@@ -1,0 +1,111 @@
+"""What goes into one pair of axes: records as points or as a density, and their trend."""
+
+import numpy as np
+import pyarrow as pa
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter
+
+from fastresid.io.values.labels import label_text
+from fastresid.report.style import BLUE, INK, VERMILION, Limits, short
+from fastresid.threads import in_chunks
+
+MAX_POINTS = 5000  # more are drawn as a density
+MOST_TICKS = 60
+_WIDE, _HIGH = 160, 120  # its cells
+_SPARSE = 3  # a cell with at most this many records shows them as points
+_SHADES = LinearSegmentedColormap.from_list("density", ["#cfe3f1", BLUE, "#001a2b"])
+
+
+def _cell(values: np.ndarray, ends: Limits, count: int) -> np.ndarray:
+    return ((values - ends[0]) * (count / (ends[1] - ends[0]))).astype(np.int32)
+
+
+def _present(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if np.isfinite(x.sum() + y.sum()):
+        return x, y
+    known = np.isfinite(x) & np.isfinite(y)
+    return x[known], y[known]
+
+
+def say_absent(axes: Axes, words: str) -> None:
+    """An empty panel must not pass for one with nothing amiss."""
+    axes.text(0.5, 0.9, words, color=VERMILION, ha="center", va="center", transform=axes.transAxes, gid="absent")
+
+
+def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
+    """The records, within limits from `style.limits`. In a density, isolated records remain points."""
+    axes.set(xlim=xlim, ylim=ylim)
+    x, y = _present(x, y)
+    if not len(x):
+        say_absent(axes, "No values to draw")
+    if len(x) <= MAX_POINTS:
+        few = len(x) <= 500
+        axes.scatter(x, y, s=14 if few else 6, color=BLUE, alpha=0.65 if few else 0.45, linewidths=0, gid="records")
+        return
+    cells = np.empty(len(x), np.int32)
+
+    def count(rows: slice) -> np.ndarray:
+        cells[rows] = _cell(y[rows], ylim, _HIGH) * _WIDE + _cell(x[rows], xlim, _WIDE)
+        return np.bincount(cells[rows], minlength=_HIGH * _WIDE)
+
+    counts = sum(in_chunks(count, len(x)), np.zeros(_HIGH * _WIDE, int))
+    sparse = counts <= _SPARSE
+    image = np.ma.array(counts, mask=sparse).reshape(_HIGH, _WIDE)
+    # The shades depend on the number of records alone, so that they mean the same in every candidate's panel.
+    norm = LogNorm(1, len(x))
+    axes.imshow(image, _SHADES, norm, aspect="auto", interpolation="nearest", origin="lower", extent=(*xlim, *ylim))
+    alone = np.concatenate(list(in_chunks(lambda rows: rows.start + np.flatnonzero(sparse.take(cells[rows])), len(x))))
+    axes.scatter(x[alone], y[alone], s=4, color=BLUE, alpha=0.7, linewidths=0, gid="records")
+
+
+def trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """A line through the means of bins of x that hold about equally many records."""
+    x, y = _present(x, y)
+    if not len(x):
+        return
+    # The axis is cut into many thin slices, which are summed in one pass and then merged.
+    slices, ends = 4093, axes.get_xlim()  # a prime, so that no cut falls on a round value with its ties
+
+    def add(rows: slice) -> np.ndarray:
+        cells = _cell(x[rows], ends, slices).astype(np.intp)
+        return np.stack([np.bincount(cells, weights, slices) for weights in (None, x[rows], y[rows])])
+
+    sums = sum(in_chunks(add, len(x)), np.zeros((3, slices)))
+    bins = int(np.clip(np.sqrt(len(x)) / 1.5, 2, 30))
+    merged = ((np.cumsum(sums[0]) - sums[0] / 2) * bins / len(x)).astype(int)
+    n, *totals = (np.bincount(merged, row) for row in sums)
+    axes.plot(*(total[n > 0] / n[n > 0] for total in totals), color=VERMILION, gid="trend")
+
+
+def residual_panel(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
+    """Records, a zero line and a trend."""
+    cloud(axes, x, y, xlim, ylim)
+    axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
+    trend(axes, x, y)
+
+
+def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: Limits) -> None:
+    """Levels count from 1 along x. If they are few, they are named and their means are marked."""
+    count = len(levels)
+    cloud(panel, x, y, (0.4 - count / 50, count + 0.6 + count / 50), ylim)
+    panel.axhline(0, color=INK, linewidth=0.8, gid="zero")
+    if count <= MOST_TICKS:
+        known = ~np.isnan(y)
+        sizes, sums = (np.bincount(x[known].astype(int), weights, count + 1) for weights in (None, y[known]))
+        seen = np.flatnonzero(sizes)
+        panel.plot(
+            seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
+        )
+        names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
+        upright, step = sum(len(name) + 1 for name in names) > 40, 1 + (count > MOST_TICKS // 2)
+        panel.set_xticks(range(1, count + 1, step), names[::step], rotation=90 * upright, fontsize=9 - 2 * upright)
+
+
+def explain_density(figure: Figure) -> None:
+    """Adds the key to the shades, if any panel has them."""
+    if images := [image for axes in figure.axes for image in axes.images]:
+        bar = figure.colorbar(images[0], ax=figure.axes, shrink=0.8, aspect=30, format=EngFormatter())
+        bar.ax.yaxis.set_minor_formatter(NullFormatter())
+        bar.set_label("Records per cell (isolated ones are points)")
