@@ -11,12 +11,12 @@ _MAX_LENGTH = 2000
 _PART = re.compile(r"([^:\[\]]+)(?:\[(.*?)\]\s*)?(?::(?=.)|\Z)", re.DOTALL)
 
 
-class Part(NamedTuple):
+class Variable(NamedTuple):
     column: str
     level: str | None = None
 
 
-Term = tuple[Part, ...]  # empty for the intercept
+Term = tuple[Variable, ...]  # empty for the intercept
 
 
 def parse_term(text: object) -> Term:
@@ -31,7 +31,7 @@ def parse_term(text: object) -> Term:
         match = _PART.match(text, position)
         if not match or not match[1].strip():
             raise refusal
-        parts.append(Part(match[1].strip(), match[2]))
+        parts.append(Variable(match[1].strip(), match[2]))
         position = match.end()
     return tuple(part for part in parts if part.level is not None or part.column not in _INTERCEPTS)
 

@@ -14,7 +14,7 @@ from fastresid.io.values.labels import comparable, label_text
 from fastresid.io.values.partition import Partition
 from fastresid.memory import pooled
 from fastresid.model.glmm import FINITE, GLMM
-from fastresid.model.terms import Part, Term
+from fastresid.model.terms import Term, Variable
 
 Levels = dict[str, dict[str, str | None]]  # column -> observed label -> the model's spelling of it, if it has one
 
@@ -60,7 +60,7 @@ class Design:
         self.model, self.cells = model, cells
         self.levels: Levels = {}
         self._factors: dict[str, Partition] = {}
-        self._codes: dict[Part, int] = {}
+        self._codes: dict[Variable, int] = {}
         self._checked: dict[str, np.ndarray] = {}
         for column, named in named_levels(all_terms(model)).items():
             labels = cells.labels(column)
@@ -69,10 +69,10 @@ class Design:
             code = {label: k for k, label in enumerate(observed)}
             spellings = comparable(pa.array(named, pa.string()), labels.type).to_pylist()
             found = {text: level for level, text in zip(named, spellings, strict=True) if text in code}
-            self._codes |= {Part(column, level): code[text] for text, level in found.items()}
+            self._codes |= {Variable(column, level): code[text] for text, level in found.items()}
             self.levels[column] = {label: found.get(label) for label in observed if label is not None}
 
-    def _part(self, part: Part) -> np.ndarray:
+    def _part(self, part: Variable) -> np.ndarray:
         if part.level is not None:
             return (self._factors[part.column].codes == self._codes.get(part, -1)).astype(np.float64)
         if part.column not in self._checked:
@@ -96,7 +96,7 @@ class Design:
             lacking = [label for label, level in self.levels[column].items() if level not in named]
             if len(lacking) > 1:
                 codes = self._factors[column].codes
-                bare = ~np.isin(codes, [self._codes.get(Part(column, level), -1) for level in named])
+                bare = ~np.isin(codes, [self._codes.get(Variable(column, level), -1) for level in named])
                 bare &= self.cells.table[column].is_valid().to_numpy()
                 rows = bare & (codes != groups.spread(groups.max(np.where(bare, codes, -1))))
                 self.cells.faults.append(
@@ -110,7 +110,7 @@ class Design:
         eta = pooled(self.cells.n)
         eta[:] = self.cells.numbers(self.model.offset, "an offset", FINITE) if self.model.offset else 0.0
         # The levels of one factor share a look-up table, so a factor costs the same however many it has.
-        tables: dict[tuple[str, Term], dict[Part, Any]] = collections.defaultdict(dict)
+        tables: dict[tuple[str, Term], dict[Variable, Any]] = collections.defaultdict(dict)
         for term, beta in coefficients.items():
             if level := next((part for part in term if part.level is not None), None):
                 tables[level.column, tuple(part for part in term if part != level)][level] = beta

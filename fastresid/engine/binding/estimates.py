@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.binding.cells import as_numbers
 from fastresid.engine.binding.keys import hash_labels
 from fastresid.errors import FastresidError
 from fastresid.io.sources import Source
 from fastresid.io.values.columns import Role
 from fastresid.io.values.labels import clean_labels, comparable
+from fastresid.io.values.numbers import as_numbers
 from fastresid.io.values.spelling import without_point_zero
 
 ABSENT, REPEATED = -1, -2

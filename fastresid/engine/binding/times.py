@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastresid.engine.binding.cells import Cells, as_numbers
+from fastresid.engine.binding.cells import Cells
 from fastresid.io.values.columns import decoded, is_number, is_text
+from fastresid.io.values.numbers import as_numbers
 from fastresid.io.values.partition import Partition, flat
 
 _EXACT = 2.0**53  # float64 holds every whole number below this

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
-from fastresid.engine.binding.cells import as_numbers
 from fastresid.engine.execution import sampling
 from fastresid.engine.targets import evaluate
 from fastresid.errors import FastresidError, choose
@@ -19,6 +18,7 @@ from fastresid.glmm.checks.check import Checker
 from fastresid.glmm.requests import TARGETS, column_name
 from fastresid.io.sources import open_source
 from fastresid.io.values.columns import Role, decoded, is_text
+from fastresid.io.values.numbers import as_numbers
 
 DRAWS = 39  # the range of 39 simulations is a 95% band
 COUNT_EDGES = np.unique(np.ceil(np.r_[0:40, 40 * 1.2 ** np.arange(200)]))

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import special
 
-from fastresid.engine.binding.cells import as_numbers
 from fastresid.engine.binding.job import Job
 from fastresid.errors import FastresidError, names
 from fastresid.glmm.checks import displays, reading
@@ -18,6 +17,7 @@ from fastresid.glmm.checks.displays import COUNT_EDGES, Displays, order_statisti
 from fastresid.glmm.requests import TARGETS
 from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import clean_labels
+from fastresid.io.values.numbers import as_numbers
 from fastresid.io.values.partition import Partition
 from fastresid.report.page import write_report
 from fastresid.report.panels import by_level, explain_density, residual_panel
