@@ -121,7 +121,7 @@ def with_numba(case, table):
         else:
             edges = bounds(frame["cluster"].to_numpy())
         y, eta = frame["y"].to_numpy(), frame["eta"].to_numpy()
-        scale = np.broadcast_to(case.model().scale or 1.0, len(y))
+        scale = np.broadcast_to(next(iter(dict(case.model().parameters).values()), 1.0), len(y))
         if "trials" in frame.column_names:
             scale = frame["trials"].to_numpy()
             y = y / scale

@@ -93,6 +93,10 @@ def test_numbers_beside_an_open_category_are_a_factor():
     data["c"] = np.array(["0", "1", "2", "3+"])[parity]
     for got in (fr.check(data, POISSON, **options), in_small_pieces(lambda: fr.check(data, POISSON, **options))):
         assert got.to_pylist()[0] == pytest.approx(want) and want["expected"] == 3
+    doses = np.array(["placebo", "0.5", "1", "2"])[parity]
+    assert fr.check(data | {"c": doses}, POISSON, **options).to_pylist()[0] == pytest.approx(want)
+    with pytest.raises(fr.FastresidError, match="'c' has '1O' in row 0"):
+        fr.check(data | {"c": ["1O", *map(str, 10 * parity[1:])]}, POISSON, **options)
     with pytest.raises(fr.FastresidError, match=r"'c' has '<0.1' in row 0.*other values are numbers"):
         fr.check(data | {"c": ["<0.1", *map(str, data["w"][1:])]}, POISSON, **options)
 

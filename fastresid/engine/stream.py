@@ -7,6 +7,7 @@ checks it as the rows go by, and gives way to the next if it does not hold.
 import collections
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.binding.batch import Batch, Grouping
+from fastresid.engine.binding.batch import Batch, Grouping, Unsound
 from fastresid.engine.binding.bind import bind
 from fastresid.engine.binding.covariates import has_numerals
 from fastresid.engine.binding.design import Levels, audit_levels
 from fastresid.engine.binding.job import Job, group_parameters
 from fastresid.engine.binding.keys import hash_labels
-from fastresid.engine.execution.layout import units_of
+from fastresid.engine.execution.layout import ALIGNMENT, units_of
 from fastresid.errors import FastresidError, FastresidWarning
 from fastresid.io.sources import MemorySource
 from fastresid.io.values.columns import Reread
@@ -73,6 +74,12 @@ def _edges(table: pa.Table, keys: list[list[str]], low: int, high: int) -> np.nd
     return low + 1 + np.flatnonzero(functools.reduce(np.logical_and, differs, np.ones(len(window) - 1, bool)))
 
 
+def _aligned(edges: np.ndarray) -> int:
+    """The last of the edges, or one shortly before it from which XLA can read the next batch in place."""
+    late = edges[edges >= edges[-1] * 0.99][::-1]
+    return int(late[(late % ALIGNMENT == 0).argmax()])
+
+
 def _find_cut(
     job: Job, table: pa.Table, size: int, searched: int, split: bool, within: bool
 ) -> tuple[int, bool] | None:
@@ -85,10 +92,10 @@ def _find_cut(
     if job.by:
         for low, high in near[within:]:
             if len(found := _edges(table, [job.by], low, high)):
-                return int(found[0 if within else -1]), False
+                return int(found[0]) if within else _aligned(found), False
     for low, high in near if split else ():
         if len(found := _edges(table, clusters, low, high)):
-            return int(found[-1]), True
+            return _aligned(found), True
     for low in range(max(searched, size), len(table) - 1, size):
         ends = [(_edges(table, [job.by], low, low + size), False)] if job.by else []
         ends += [(_edges(table, clusters, low, low + size), True)] if split else []
@@ -196,11 +203,20 @@ def _all_clusters(batch: Batch, factor: Grouping) -> pa.Table:
 
 
 @np.errstate(all="ignore")  # a group whose numbers overflow fails with a reason
-def _work(job: Job, work: Callable[[Batch], T], piece: _Piece) -> tuple[_Trace, T]:
+def _work(job: Job, work: Callable[[Batch], T], flawed: threading.Event, piece: _Piece) -> tuple[_Trace, T]:
+    """The host reads the values only once the device has found a fault among them, and from then on."""
+    if job.direct and not flawed.is_set() and not any(column.null_count for column in piece.table.columns):
+        with contextlib.suppress(Unsound, FastresidError):  # a refusal may rest on a row that would be left out
+            return _bound_and_done(job, work, piece, trusting=True)
+        flawed.set()
+    return _bound_and_done(job, work, piece, trusting=False)
+
+
+def _bound_and_done(job: Job, work: Callable[[Batch], T], piece: _Piece, *, trusting: bool) -> tuple[_Trace, T]:
     partial = bool(piece.before or piece.unfinished)
     if partial and any(has_numerals(piece.table[name]) for name in job.covariates):
         raise CannotCut
-    batch = bind(job, piece.table, piece.start)
+    batch = bind(job, piece.table, piece.start, trusting=trusting)
     batch.before, batch.unfinished = piece.before, piece.unfinished
     if not piece.only and not batch.all_groups.grouped:
         raise CannotCut
@@ -223,7 +239,7 @@ def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | No
     seen: Levels = {} if levels is None else levels
     doubts = []
     for trace, result in job.runtime.stream(
-        functools.partial(_work, job, work),
+        functools.partial(_work, job, work, threading.Event()),
         _pieces(job, cut),
         lambda piece: piece.only or len(piece.table) > 2 * BATCH,
         brief=not (job.tails or job.ordered),

@@ -11,10 +11,11 @@ import numpy as np
 from fastresid.engine.device.runtime import Runtime
 from fastresid.errors import FastresidError, choose
 from fastresid.glmm.requests import KINDS, lacks
-from fastresid.kernels.families import FAMILIES, Data
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.families.domains import FINITE, NOT_NEGATIVE, POSITIVE
 from fastresid.kernels.links import LINKS
-from fastresid.kernels.residuals import residuals
-from fastresid.model.glmm import GLMM, NOT_NEGATIVE, POSITIVE, PROBABILITY, outcome_rule
+from fastresid.kernels.residuals import Predictor, residuals
+from fastresid.model.glmm import GLMM
 
 
 def marginal_mean(eta: Any, sd: Any, link: str = "logit") -> Any:
@@ -41,57 +42,62 @@ def residual(
     )
 
 
+def _kind(model: GLMM, kind: str, arrays: dict[str, Any]) -> tuple[Any, Any]:
+    """Its values, and where the mean is invalid. Parameters, trials and weights are named as in the model."""
+    family, link = model.distribution, LINKS[model.link]
+    parameters = {key: arrays[key] for key in family.parameters}
+    d = Data(arrays["y"], parameters, arrays.get("trials"), arrays.get("weights"))
+    at = Predictor(arrays["eta"], sd=arrays.get("sd"))
+    return residuals(family, link, (kind,), d, at)[kind], link.invalid(at.eta, at.sd, family.means)
+
+
 def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None, **keys: Any) -> Any:
     keys = {key: value for key, value in keys.items() if value is not None}
     names: dict[str, Any] = {key: key for key in keys}
     model = GLMM(family, "y", "eta", link=link, **names)
     if reason := lacks(model, "typical" if sd is None else "marginal", kind):
         raise FastresidError(f"There is no such {kind} residual: {reason}.")
-    static = (FAMILIES[model.family], LINKS[model.link], (kind,))
-    parts = [keys.get(key) for key in ("trials", str(model.scale), "weights", "zero_inflation")]
-    given: list[Any] = [0.0 if y is None else y, *parts, eta, sd]
-    if any(isinstance(value, jax.core.Tracer) for value in given):
-        return _traced(static, given)
+    arrays = {"y": 0.0 if y is None else y, **keys, "eta": eta} | ({} if sd is None else {"sd": sd})
+    if any(isinstance(value, jax.core.Tracer) for value in arrays.values()):
+        return _traced(model, kind, arrays)
 
-    given = [None if value is None else np.ma.filled(np.ma.asarray(value, np.float64), np.nan) for value in given]
+    arrays = {key: np.ma.filled(np.ma.asarray(value, np.float64), np.nan) for key, value in arrays.items()}
     try:
-        shape = np.broadcast_shapes(*(values.shape for values in given if values is not None))
+        shape = np.broadcast_shapes(*(values.shape for values in arrays.values()))
     except ValueError as error:
         raise FastresidError(f"The arrays must broadcast to one shape: {error}") from None
-    rules = {"y": None if y is None else outcome_rule(model), "trials": POSITIVE, model.scale: POSITIVE}
-    rules |= {"weights": POSITIVE, "zero_inflation": PROBABILITY, "eta": ("finite", np.isfinite), "sd": NOT_NEGATIVE}
-    for (name, rule), values in zip(rules.items(), given, strict=True):
-        if rule and values is not None and (bad := ~rule[1](values) & ~np.isnan(values)).any():
-            raise FastresidError(f"{name} has the value {values[bad][0]:g}, but must be {rule[0]}.")
-    if given[1] is not None and np.any(given[0] > given[1]):
-        raise FastresidError("y has more successes than there are trials.")
+    _refuse_outside_domains(model, arrays if y is not None else arrays | {"y": np.array(np.nan)})
     if not (n := int(np.prod(shape))):
         return np.empty(shape)
-    *data, eta, sd = (
-        v if v is None or (not v.ndim and k not in (0, 5)) else np.broadcast_to(v, shape).ravel()
-        for k, v in enumerate(given)
-    )
-    values, invalid = Runtime().over_records(residuals, static, n, Data(*data), eta, sd)
-    missing = functools.reduce(np.logical_or, (np.isnan(v) for v in (*data, eta, sd) if v is not None))
+    arrays = {
+        key: np.broadcast_to(x, shape).ravel() if x.ndim or key in ("y", "eta") else x for key, x in arrays.items()
+    }
+    values, invalid = Runtime().over_records(_kind, (model, kind), n, arrays)
+    missing = functools.reduce(np.logical_or, map(np.isnan, arrays.values()))
     if invalid is not None and (invalid := invalid & ~missing).any():
-        raise FastresidError(f"At eta = {eta[invalid][0]:g} the {model.link} link can give an invalid mean.")
-    values[kind][missing] = np.nan
-    return values[kind].reshape(shape)[()]
+        raise FastresidError(f"At eta = {arrays['eta'][invalid][0]:g} the {model.link} link can give an invalid mean.")
+    values[missing] = np.nan
+    return values.reshape(shape)[()]
 
 
-def _traced(static: tuple[Any, ...], given: list[Any]) -> Any:
+def _refuse_outside_domains(model: GLMM, arrays: dict[str, np.ndarray]) -> None:
+    domains = {"y": model.support, "trials": POSITIVE, "weights": POSITIVE, "eta": FINITE, "sd": NOT_NEGATIVE}
+    for name, domain in {**domains, **model.distribution.parameters}.items():
+        if name in arrays and (bad := ~domain.holds(arrays[name]) & ~np.isnan(arrays[name])).any():
+            raise FastresidError(f"{name} has the value {arrays[name][bad][0]:g}, but must be {domain.words}.")
+    if "trials" in arrays and np.any(arrays["y"] > arrays["trials"]):
+        raise FastresidError("y has more successes than there are trials.")
+
+
+def _traced(model: GLMM, kind: str, arrays: dict[str, Any]) -> Any:
     """In the caller's precision. An invalid mean gives NaN."""
-    present = [jnp.asarray(value) for value in given if value is not None]
-    dtype = jnp.result_type(float, *present)
+    dtype = jnp.result_type(float, *map(jnp.asarray, arrays.values()))
 
     def function(*values: Any) -> Any:
-        supply = iter(values)
-        filled: list[Any] = [None if value is None else next(supply) for value in given]
-        *data, eta, sd = filled
-        out, invalid = residuals(static[0], static[1], static[2], Data(*data), eta, sd)
-        return jnp.where(False if invalid is None else invalid, jnp.nan, out[static[2][0]])
+        out, invalid = _kind(model, kind, dict(zip(arrays, values, strict=True)))
+        return out if invalid is None else jnp.where(invalid, jnp.nan, out)
 
-    return _elementwise(function)(*jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in present)))
+    return _elementwise(function)(*jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in arrays.values())))
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:

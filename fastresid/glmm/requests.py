@@ -54,7 +54,7 @@ def lacks_held_out(model: GLMM) -> str | None:
 
 
 def require_distribution(model: GLMM, what: str) -> None:
-    if model.weights and FAMILIES[model.family].weight_power is None:
+    if model.weights and model.distribution.weight_power is None:
         raise FastresidError(
             f"The weights in {model.weights!r} give a {model.family} outcome a variance but no distribution, so there "
             f"are no {what}. Remove them from the model, or use Pearson residuals."

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
 from fastresid.engine.binding.job import Job
-from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.engine.targets import evaluate, is_direct, refuse_alone
 from fastresid.errors import FailedGroupsWarning, names
 from fastresid.glmm.requests import check_kinds, check_targets, column_name, refuse_clashes
 from fastresid.glmm.totals import NO_RECORDS
@@ -67,13 +67,16 @@ def stream_residuals(
     targets = check_targets(job.model, target)
     kinds = check_kinds(job.model, targets, kind)
     job = job if "conditional" in targets else job.without_modes()
-    job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails="quantile" in kinds)
+    tails = "quantile" in kinds
+    direct = not tails and all(is_direct(job.model, name, k) for name in targets for k in kinds)
+    job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails=tails, direct=direct)
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
         results: dict[str, np.ndarray] = {}
+        outcomes = evaluate(batch, targets, kinds)
         for name in targets:
-            values, invalid, _ = evaluate(batch, name, kinds)
+            values, invalid = outcomes[name]
             refuse_alone(batch, name, invalid)
             batch.fail(invalid)
             results |= {column_name(name, k): values[k] for k in kinds}

@@ -12,8 +12,9 @@ from fastresid.engine import stream
 from fastresid.engine.binding.batch import Batch
 from fastresid.engine.binding.job import Job
 from fastresid.engine.execution import sampling
+from fastresid.engine.execution.direct import invalid_groups, load_of
 from fastresid.engine.execution.modes import conditional_modes
-from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.engine.targets import refuse_alone
 from fastresid.errors import FailedGroupsWarning, FastresidError, choose, names
 from fastresid.glmm.requests import refuse_clashes, require_distribution, require_population
 from fastresid.glmm.residuals import failures, result_columns
@@ -73,34 +74,35 @@ def stream_draws(
     (batch,) = stream.run(job, lambda batch: batch, list)
 
     target = "marginal" if new else "conditional"
-    modes = None if new or not batch.n else conditional_modes(batch)
-    invalid = evaluate(batch, target, [], modes).invalid
+    modes = None if new or not batch.n else conditional_modes(batch, load_of(batch))
+    invalid = invalid_groups(batch, target, modes) if batch.n else {}
     refuse_alone(batch, target, invalid)
     batch.fail(invalid)
     stream.warn_of_doubts(batch.doubts)
     if failed := failures(batch):
         warnings.warn(FailedGroupsWarning.of(failed), stacklevel=3)
 
-    draw = sampling.new_cluster_outcomes(batch, "simulating") if new and batch.n else None
+    draw = sampling.NewClusters(batch, "simulating").outcomes if new and batch.n else None
     keys = batch.keys.records("simulating")
 
-    def table(span: range) -> pa.Table:
-        y = np.empty((len(span), 0))
+    def table(lot: range) -> pa.Table:
+        y = np.empty((len(lot), 0))
         if draw:
-            y = draw(span)
+            y = draw(lot)
         elif modes:
-            y = sampling.outcomes(job, batch.distribution, np.broadcast_to(modes.eta, (len(span), batch.n)), keys, span)
-        return _long(batch, span, y)
+            eta = np.broadcast_to(modes.eta, (len(lot), batch.n))
+            y = sampling.outcomes(sampling.to_draw(job, batch.distribution, eta, keys, lot), len(lot))
+        return _long(batch, lot, y)
 
-    return finish(job.runtime.stream(table, sampling.spans(draws, len(batch.table), job.runtime)))
+    return finish(job.runtime.stream(table, sampling.lots(draws, len(batch.table), job.runtime)))
 
 
-def _long(batch: Batch, span: range, y: np.ndarray) -> pa.Table:
+def _long(batch: Batch, lot: range, y: np.ndarray) -> pa.Table:
     job, n = batch.job, len(batch.table)
     outcome = result_columns(batch, {"y": y})["y"]
-    rows = np.tile(np.arange(n), len(span))
-    columns = {"draw": np.repeat(np.arange(span.start, span.stop), n), "row": rows}
-    copied = batch.table if len(span) == 1 else batch.table.take(rows)
+    rows = np.tile(np.arange(n), len(lot))
+    columns = {"draw": np.repeat(np.arange(lot.start, lot.stop), n), "row": rows}
+    copied = batch.table if len(lot) == 1 else batch.table.take(rows)
     stale = {name for block in job.model.random for name in block.modes or ()} - set(job.keep)  # of the observed data
     return pa.table(
         columns

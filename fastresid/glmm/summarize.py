@@ -2,21 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pyarrow as pa
 
 from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch, Grouping
 from fastresid.engine.binding.job import Job
+from fastresid.engine.execution.direct import load_of
 from fastresid.engine.execution.modes import Modes, conditional_modes
-from fastresid.engine.targets import evaluate, refuse_alone
+from fastresid.engine.targets import is_direct, refuse_alone, sum_up
 from fastresid.errors import FastresidError, choose, names
 from fastresid.glmm.requests import NO_POPULATION, check_targets, lacks, refuse_clashes
 from fastresid.glmm.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.partition import Partition
+from fastresid.kernels.stages import TargetSums
 from fastresid.model.files import ModelLike
 
 DEFAULT_TARGETS = ("conditional", "marginal")
@@ -60,7 +63,8 @@ def summarize(
         if not job.model.random:
             raise FastresidError("A summary per cluster needs a model with random effects.")
         return stream.run(job, summary.clusters, lambda tables: _sorted_by_factor(pa.concat_tables(tables), job))
-    return summary.table(stream.run(job, summary.totals, merge))
+    direct = all(is_direct(job.model, name, "pearson") for name in summary.targets)
+    return summary.table(stream.run(dataclasses.replace(job, direct=direct), summary.totals, merge))
 
 
 def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
@@ -69,6 +73,13 @@ def _sorted_by_factor(table: pa.Table, job: Job) -> pa.Table:
         return table
     groups = Partition.of([table[name] for name in job.by], len(table))
     return table.take(np.lexsort((Partition.of([table["grouping"]], len(table)).codes, groups.codes)))
+
+
+class _Summed(NamedTuple):
+    """Of one target."""
+
+    sums: list[TargetSums]  # over each partition
+    status: np.ndarray  # of each group
 
 
 class Summary:
@@ -86,43 +97,35 @@ class Summary:
             )
         refuse_clashes(job.by, _COLUMNS)
 
-    def _sums(self, batch: Batch, target: str, modes: Modes | None, parts: list[Partition]) -> Any:
-        """The sums over each partition, and each group's status under this target."""
-        kinds = ["response", "pearson"] + ["deviance"] * (lacks(self.job.model, target, "deviance") is None)
-        optional = not self.named and target == "marginal"
-        if optional and self.job.model.conditional_only:
-            values = {kind: np.full(batch.n, np.nan) for kind in kinds}
-            invalid = dict.fromkeys(range(len(batch.status)), NO_POPULATION)
-        else:
-            values, invalid, _ = evaluate(batch, target, kinds, modes)
-        if not optional:
-            refuse_alone(batch, target, invalid)
-        status = np.full(len(batch.status), OK, object)
-        for group, reason in invalid.items():
-            status[group] = SKIPPED * optional + reason
-        with np.errstate(all="ignore"):
-            sums = [{"sum": part.sum(values["response"])} for part in parts]
-            for kind in kinds:
-                np.square(values[kind], out=values[kind])
-                for totals, part in zip(sums, parts, strict=True):
-                    totals[kind] = part.sum(values[kind])
-        return sums, status
-
-    def totals(self, batch: Batch, modes: Modes | None = None) -> Totals:
-        sums: dict[str, np.ndarray] = {}
-        statuses = {}
+    def _sums(self, batch: Batch, parts: list[Partition], modes: Modes | None) -> dict[str, _Summed]:
+        model, out = self.job.model, {}
+        optional = [] if self.named else ["marginal"]  # a default that does not exist is skipped, and no failure
+        unknown = optional if model.conditional_only else []
+        deviance = {t: lacks(model, t, "deviance") is None for t in self.targets if t not in unknown}
+        found = sum_up(batch, deviance, parts, modes)
+        for target in unknown:
+            nothing = [TargetSums(*np.full((3, own.count), np.nan)) for own in parts]
+            found[target] = nothing, dict.fromkeys(range(len(batch.status)), NO_POPULATION)
         for target in self.targets:
-            (totals,), statuses[target] = self._sums(batch, target, modes, [batch.groups])
-            sums |= {f"{target} {key}": batch.by_group(values) for key, values in totals.items()}
-        counts = [batch.sum_clusters(factor, np.ones(factor.clusters.count)) for factor in batch.factors[:1]]
-        return Totals.of(batch, sums | {"n_clusters": counts[0] if counts else np.zeros(len(batch.status))}, statuses)
+            (sums, invalid), status = found[target], np.full(len(batch.status), OK, object)
+            if target not in optional:
+                refuse_alone(batch, target, invalid)
+            for group, reason in invalid.items():
+                status[group] = SKIPPED + reason if target in optional else reason
+            out[target] = _Summed(sums, status)
+        return out
+
+    def totals(self, batch: Batch) -> Totals:
+        found = self._sums(batch, [batch.groups], None)
+        sums: dict[str, Any] = {target: jax.tree.map(batch.by_group, own.sums[0]) for target, own in found.items()}
+        sums["n_clusters"] = batch.count_clusters(batch.factors[0]) if batch.factors else np.zeros(len(batch.status))
+        return Totals.of(batch, sums, {target: own.status for target, own in found.items()})
 
     def table(self, totals: Totals) -> pa.Table:
         blocks, n = [], totals.sums["n_records"]
         for target in self.targets:
-            status = totals.status(target)
-            sums = {key.split()[1]: values for key, values in totals.sums.items() if key.startswith(target + " ")}
-            status = np.where((status == OK) & ~np.isfinite(sums["response"]), _OVERFLOW, status)
+            status, sums = totals.status(target), totals.sums[target]
+            status = np.where((status == OK) & ~np.isfinite(sums.response_square), _OVERFLOW, status)
             clusters = np.where(totals.statuses["group"] == OK, totals.sums["n_clusters"], np.nan)
             counts = {"n_records": n, "n_missing": totals.sums["n_missing"], "n_clusters": clusters}
             statistics = _statistics(sums, n, n - totals.constants[self.df_rule], self.df_rule, status)
@@ -131,8 +134,8 @@ class Summary:
 
     def clusters(self, batch: Batch) -> pa.Table:
         job = self.job
-        modes = conditional_modes(batch, want_sd=True) if batch.n else None
-        results = {t: self._sums(batch, t, modes, [factor.clusters for factor in batch.factors]) for t in self.targets}
+        modes = conditional_modes(batch, load_of(batch), want_sd=True) if batch.n else None
+        results = self._sums(batch, [factor.clusters for factor in batch.factors], modes)
         labels = pa.table({name: clean_labels(name, batch.table[name]) for name in job.by + job.model.cluster_columns})
         terms = names(term for factor in batch.factors for term in factor.terms)
         refuse_clashes(labels.column_names, [*_COLUMNS, "grouping", *(f"mode_{term}" for term in terms)])
@@ -144,7 +147,7 @@ class Summary:
                 effects |= rows.effects("mode_sd", terms, modes and modes.sd)
             for target, (sums, statuses) in results.items():
                 status = np.where(rows.status == OK, statuses[rows.group], rows.status)
-                own = {key: rows.placed(values) for key, values in sums[k].items()}
+                own = jax.tree.map(rows.placed, sums[k])
                 head = {"grouping": factor.name, "target": target, "n_records": rows.n, "n_missing": rows.missing}
                 blocks.append(head | effects | _statistics(own, rows.n, rows.n, "records", status))
             tables.append(long_table(rows.labels, blocks).filter(rows.named.repeat(len(blocks))))
@@ -183,18 +186,18 @@ class _ClusterRows:
         return {f"{prefix}_{t}": np.where(self.status == OK, self.placed(own.get(t, np.nan)), np.nan) for t in terms}
 
 
-def _statistics(sums: dict[str, np.ndarray], n: np.ndarray, df: np.ndarray, rule: str, status: np.ndarray) -> Any:
+def _statistics(sums: TargetSums, n: np.ndarray, df: np.ndarray, rule: str, status: np.ndarray) -> Any:
     def known(values: Any) -> np.ndarray:
         return np.where(status == OK, values, np.nan)
 
     with np.errstate(all="ignore"):
         return {
-            "pearson_chi2": known(sums["pearson"]),
+            "pearson_chi2": known(sums.pearson_square),
             "df": known(df),
             "df_rule": rule,
-            "dispersion": known(np.where(df > 0, sums["pearson"] / df, np.nan)),
-            "deviance": known(sums.get("deviance", np.nan)),
-            "rmse": known(np.sqrt(sums["response"] / n)),
-            "mean_resid": known(sums["sum"] / n),
+            "dispersion": known(np.where(df > 0, sums.pearson_square / df, np.nan)),
+            "deviance": known(np.nan if sums.deviance_square is None else sums.deviance_square),
+            "rmse": known(np.sqrt(sums.response_square / n)),
+            "mean_resid": known(sums.response / n),
             "status": status,
         }

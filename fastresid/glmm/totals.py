@@ -1,15 +1,15 @@
 """Per-group totals, gathered across the batches that a group was split over."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pyarrow as pa
 
 from fastresid.engine.binding.batch import OK, Batch
 from fastresid.io.values.labels import describe
 from fastresid.io.values.partition import Partition
-from fastresid.kernels.families import FAMILIES
 from fastresid.model.glmm import GLMM
 
 NO_RECORDS = "missing records: none has all the values that the model needs"
@@ -20,12 +20,12 @@ class Totals(NamedTuple):
     """Arrays with a row for each group. Sums add across batches; of the statuses, the first fault stands."""
 
     labels: pa.Table
-    sums: dict[str, np.ndarray]
+    sums: dict[str, Any]  # arrays, or named tuples of them
     constants: dict[str, np.ndarray]
     statuses: dict[str, np.ndarray]
 
     @staticmethod
-    def of(batch: Batch, sums: dict[str, np.ndarray], statuses: dict[str, np.ndarray]) -> "Totals":
+    def of(batch: Batch, sums: dict[str, Any], statuses: dict[str, np.ndarray]) -> "Totals":
         sums = sums | {"n_missing": batch.n_missing, "n_records": batch.all_groups.sizes - batch.n_missing}
         constants = {key: values for key, values in parameter_counts(batch).items() if values is not None}
         return Totals(batch.labels, sums, constants, statuses | {"group": batch.status.copy()})
@@ -41,9 +41,8 @@ class Totals(NamedTuple):
 def merge(pieces: Iterable[Totals]) -> Totals:
     parts = list(pieces)
     labels = pa.concat_tables([part.labels for part in parts])
-    sums, constants, statuses = (
-        {key: np.concatenate([part[field][key] for part in parts]) for key in parts[0][field]} for field in (1, 2, 3)
-    )
+    fields = ((part.sums, part.constants, part.statuses) for part in parts)
+    sums, constants, statuses = jax.tree.map(lambda *pieces: np.concatenate(pieces), *fields)
     groups = Partition.of(labels.columns, len(statuses["group"]))
     if groups.count == groups.n:
         return Totals(labels, sums, constants, statuses)
@@ -54,7 +53,7 @@ def merge(pieces: Iterable[Totals]) -> Totals:
             merged[key][group] = status[row]
     return Totals(
         labels.take(groups.first) if labels.num_columns else labels,
-        {key: np.add.reduceat(values, groups.first) for key, values in sums.items()},
+        jax.tree.map(lambda values: np.add.reduceat(values, groups.first), sums),
         {key: values[groups.first] for key, values in constants.items()},
         merged,
     )
@@ -63,7 +62,7 @@ def merge(pieces: Iterable[Totals]) -> Totals:
 def other_parameters(model: GLMM) -> int:
     """One for each sd, correlation, family parameter and zero inflation."""
     covariances = sum(len(block.sd) + len(block.correlation or ()) for block in model.random)
-    return covariances + bool(FAMILIES[model.family].parameter) + (model.zero_inflation is not None)
+    return covariances + len(model.parameters) + (model.zero_inflation is not None)
 
 
 def parameter_counts(batch: Batch) -> dict[str, np.ndarray | None]:

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from fastresid.kernels import quadrature
-from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p
+from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p, namespace
 from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, ordered
 
 Range = tuple[float, float]
 REAL, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
+_INVALID_MASS = 6.3613409  # normal scores beyond this hold 1e-10 of the mass
 
 
 class Mean(NamedTuple):
@@ -48,7 +49,7 @@ class Link:
         """Derivatives of mu, log_mu and log_comp in eta."""
         raise NotImplementedError
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         """E[mu], 1 - E[mu] and Var(mu) for a normal predictor. The last is needed only if `spread`."""
         raise NotImplementedError
 
@@ -65,7 +66,12 @@ class Link:
         if means not in self.domains:
             return None
         low, high = self.domains[means]
-        return jnp.minimum(eta - low, high - eta)
+        return namespace(eta).minimum(eta - low, high - eta)
+
+    def invalid(self, eta: Any, sd: Any, means: Range) -> Any:
+        """The records that have no such mean, or with `sd` none over 1e-10 of a normal predictor; None if none can."""
+        margin = self.margin(eta, means)
+        return None if margin is None else ~(margin > (0.0 if sd is None else _INVALID_MASS * sd))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -90,7 +96,7 @@ class Identity(Link):
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return 1.0, 1 / m.mu, -1 / m.comp
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         return eta, 1 - eta, sd * sd * jnp.ones_like(eta)
 
 
@@ -106,8 +112,8 @@ class Log(Link):
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return m.mu, 1.0, -m.mu / m.comp
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
-        m = self.mean(eta + sd * sd / 2)
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
+        m = self.mean(eta + sd * sd / 2, None if exp_eta is None else exp_eta * exp(sd * sd / 2))
         return m.mu, m.comp, m.mu * m.mu * expm1(sd * sd)
 
 
@@ -129,7 +135,7 @@ class Logit(Link):
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return m.mu * m.comp, m.comp, -m.mu
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         return quadrature.logit_moments(eta, sd, spread)
 
 
@@ -144,7 +150,7 @@ class Probit(Link):
         log_density = -0.5 * eta * eta - LOG_ROOT_2PI
         return exp(log_density), exp(log_density - m.log_mu), -exp(log_density - m.log_comp)
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         return quadrature.probit_moments(eta, sd, spread)
 
 
@@ -161,7 +167,7 @@ class Cloglog(Link):
         slope, rare = -m.log_comp * m.comp, eta < -40
         return slope, jnp.where(rare, 1.0, slope / jnp.where(rare, 1.0, m.mu)), m.log_comp
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         return quadrature.cloglog_moments(eta, sd, spread)
 
 
@@ -176,7 +182,7 @@ class Inverse(Link):
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return -m.mu * m.mu, -m.mu, m.mu * m.mu / m.comp
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         # Fourteen Gauss-Hermite nodes stay within 6.1 sd, short of the pole wherever the target is allowed.
         nodes, weights = np.polynomial.hermite_e.hermegauss(14)
         changes = [-sd * z / (eta + sd * z) for z in nodes]
@@ -188,7 +194,7 @@ class Inverse(Link):
         return True
 
     def margin(self, eta: Array, means: Range) -> Array | None:
-        return jnp.abs(eta) if means == REAL else super().margin(eta, means)
+        return abs(eta) if means == REAL else super().margin(eta, means)
 
 
 class Sqrt(Link):
@@ -202,9 +208,9 @@ class Sqrt(Link):
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return 2 * eta, 2 / eta, -2 * eta / m.comp
 
-    def moments(self, eta: Array, sd: Array, spread: bool) -> quadrature.Moments:
+    def moments(self, eta: Array, exp_eta: Array | None, sd: Array, spread: bool) -> quadrature.LinkMoments:
         mu = eta * eta + sd * sd
         return mu, 1 - mu, 2 * sd * sd * (mu + eta * eta)
 
 
-LINKS: dict[str, Link] = {link.name: link() for link in Link.__subclasses__()}
+LINKS: dict[str, Link] = {link.name: link() for link in (Identity, Log, Logit, Probit, Cloglog, Inverse, Sqrt)}

@@ -4,126 +4,147 @@ Each unit of clusters has its own step length and stops on its own, so its resul
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fastresid.kernels import search
-from fastresid.kernels.families import Data, Family, has_one_mode, is_linear_gaussian
-from fastresid.kernels.links import Link
-from fastresid.kernels.numerics import matrices, segments
+from fastresid.kernels.families.base import has_one_mode, is_linear_gaussian
+from fastresid.kernels.numerics import matrices
 from fastresid.kernels.numerics.elementary import log1p
-from fastresid.kernels.posterior import Effects, Factor, Posterior
+from fastresid.kernels.posterior import CanonicalPosterior, Effects, Posterior
 
 MAX_STEPS = 300
 _TOLERANCE = 1e-10  # squared length of a last Newton step in posterior sds; taking it leaves an error near 1e-10
 _ROUGH_STEPS, _ROUGH_TOLERANCE = 12, 1e-5  # in float32; the squared length is in prior sds
+_WIDEST_ROUGH = 10.0  # under a larger sd, float32 may stop far from the mode
+_SWING = 0.5  # a step is refused if the slope at its end is this share of the first, in the other direction
+_CRAWL = 0.9  # Newton's steps are not shrinking if the next is this share of the last
+_ROUNDING_SLOPE, _ROUNDING_SWING = 1e-5, 1e-3  # so short a step can overshoot only through rounding
 
 
-def _climb(post: Posterior, u: Effects, rough: bool = False) -> tuple[Effects, Array]:
-    """The modes, and which units converged.
+class _Climb(NamedTuple):
+    """But for the first, each field has a value for each cluster or unit."""
 
-    A step is judged by the slope at its end, which needs no logarithm. It is refused and quartered if the slope has
-    swung more than halfway round. The next is doubled if Newton's steps are not shrinking, as on an exponential tail.
-    """
-
-    def step(state: Any) -> Any:
-        count, u, direction, slope, length, done = state
-        trial = post.move(u, length, direction)
-        gradient, precision, information = post.derivatives(trial)
-        ahead = post.dot(gradient, direction)
-        accept = ~done & (ahead >= -0.5 * slope)
-        fresh = post.newton(gradient, precision, information, accept)
-        decrement = post.dot(gradient, fresh)
-        accept &= jnp.isfinite(decrement)
-        near = post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else jnp.abs(decrement) < _TOLERANCE
-        rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]  # in the predictor, if that is hoisted
-        if post.exp_eta is not None and not rough:  # a step's error is its length times its rise
-            near |= jnp.abs(decrement) * rise * rise < _TOLERANCE**2
-        converged = accept & near
-        # So short a step can overshoot only through rounding: the mode is as near as float64 allows.
-        at_rounding = ~done & ~accept & (slope > 0) & (slope < 1e-5) & (ahead > -1e-3) & (length <= 1)
-        before = post.dot(direction, direction)
-        last = jnp.where(count == 0, members, length * length * before)
-        reach = 2 * jnp.sqrt(last / post.dot(fresh, fresh))  # two prior sds at first, then twice the last step
-        longer = jnp.minimum(
-            jnp.where(post.dot(fresh, direction) > 0.9 * before, 2 * jnp.maximum(length, 1.0), 1.0), reach
-        )
-        if post.exp_eta is not None and post.family.discrete and post.link.name == "log":
-            # Newton overshoots a count from below, by just what turns log(1 + x) into x.
-            longer = jnp.where(rise > 1e-8, jnp.minimum(log1p(rise) / rise, reach), longer)
-        kept = post.each(accept)
-        u = [jnp.where(k, new, old) for k, new, old in zip(kept, trial, u, strict=True)]
-        direction = [jnp.where(k, new, old) for k, new, old in zip(kept, fresh, direction, strict=True)]
-        length = jnp.where(accept, jnp.where(converged, 1.0, longer), jnp.where(at_rounding, 0.0, length / 4))
-        length = jnp.where(done, state[4], length)
-        return count + 1, u, direction, jnp.where(accept, decrement, slope), length, done | converged | at_rounding
-
-    ones = [jnp.ones_like(part) for part in u]
-    members, nothing = post.dot(ones, ones), jnp.zeros(post.units, u[0].dtype)
-    start = (0, u, [jnp.zeros_like(part) for part in u], nothing, nothing, jnp.zeros(post.units, bool))
-    most = _ROUGH_STEPS if rough else MAX_STEPS
-    _, u, direction, _, length, done = lax.while_loop(lambda s: (s[0] < most) & ~jnp.all(s[-1]), step, start)
-    return post.move(u, jnp.where(done, length, 0.0), direction), done
+    steps: Array
+    u: Effects
+    direction: Effects  # Newton's, from u
+    slope: Array  # of the log posterior along it
+    length: Array  # the multiple of it to try next
+    done: Array
 
 
-def _rough_start(post: Posterior, u: Effects) -> Effects:
+def _next_length(post: Posterior, state: _Climb, fresh: Effects, rise: Array) -> Array:
+    """Twice the last where steps crawl, as on an exponential tail; and at first no further than two prior sds."""
+    before, ones = post.dot(state.direction, state.direction), [jnp.ones_like(part) for part in fresh]
+    last = jnp.where(state.steps == 0, post.dot(ones, ones), state.length * state.length * before)
+    reach = 2 * jnp.sqrt(last / post.dot(fresh, fresh))
+    length = jnp.where(post.dot(fresh, state.direction) > _CRAWL * before, 2 * jnp.maximum(state.length, 1.0), 1.0)
+    if post.exp_eta is not None and post.family.discrete and post.link.name == "log":
+        # Newton overshoots a count from below, by just what turns log(1 + x) into x.
+        length = jnp.where(rise > 1e-8, log1p(rise) / rise, length)
+    return jnp.minimum(length, reach)
+
+
+def _step(post: Posterior, state: _Climb, *, rough: bool) -> _Climb:
+    """A step is judged by the slope at its end, which needs no logarithm. One that is refused is quartered."""
+    trial = post.move(state.u, state.length, state.direction)
+    gradient, precision, information = post.derivatives(trial)
+    ahead = post.dot(gradient, state.direction)
+    accepted = ~state.done & (ahead >= -_SWING * state.slope)
+    fresh = post.newton(gradient, precision, information, accepted)
+    decrement = post.dot(gradient, fresh)
+    accepted &= jnp.isfinite(decrement)
+
+    near = post.dot(fresh, fresh) < _ROUGH_TOLERANCE if rough else jnp.abs(decrement) < _TOLERANCE
+    rise = jnp.abs(post.factors[0].root[0, 0]) * fresh[0][0]  # in the predictor, if that is hoisted
+    if post.exp_eta is not None and not rough:  # a step's error is its length times its rise
+        near |= jnp.abs(decrement) * rise * rise < _TOLERANCE**2
+    tiny = (state.slope > 0) & (state.slope < _ROUNDING_SLOPE) & (ahead > -_ROUNDING_SWING) & (state.length <= 1)
+    converged, at_rounding = accepted & near, ~state.done & ~accepted & tiny
+
+    forwards = jnp.where(converged, 1.0, _next_length(post, state, fresh, rise))
+    length = jnp.where(accepted, forwards, jnp.where(at_rounding, 0.0, state.length / 4))
+    return _Climb(
+        steps=state.steps + 1,
+        u=post.choose(accepted, trial, state.u),
+        direction=post.choose(accepted, fresh, state.direction),
+        slope=jnp.where(accepted, decrement, state.slope),
+        length=jnp.where(state.done, state.length, length),
+        done=state.done | converged | at_rounding,
+    )
+
+
+def _climb(post: Posterior, u: Effects, *, give_up: Any = False, rough: bool = False) -> tuple[Effects, Array]:
+    """The nearest modes, and which units converged."""
+    zero, most = jnp.zeros(post.units, u[0].dtype), _ROUGH_STEPS if rough else MAX_STEPS
+    start = _Climb(jnp.int32(0), u, [jnp.zeros_like(part) for part in u], zero, zero, jnp.full(post.units, give_up))
+    end = lax.while_loop(
+        lambda state: (state.steps < most) & ~jnp.all(state.done), functools.partial(_step, post, rough=rough), start
+    )
+    return post.move(end.u, jnp.where(end.done, end.length, 0.0), end.direction), end.done
+
+
+def _rough_start(post: Posterior, u: Effects, give_up: Array) -> Effects:
     """The climb in float32, where a step costs a third as much. One step in float64 then usually finishes it."""
-    (found,), done = _climb(post.in_float32(), [u[0].astype(jnp.float32)], True)
-    narrow = jnp.abs(post.factors[0].root).max(axis=(0, 1)) < 10  # else float32 may stop far from the mode
+    (found,), done = _climb(post.in_float32(), [u[0].astype(jnp.float32)], give_up=give_up, rough=True)
+    narrow = jnp.abs(post.factors[0].root).max(axis=(0, 1)) < _WIDEST_ROUGH
     return [jnp.where(done & narrow, found.astype(jnp.float64), u[0])]
 
 
 class Solver(NamedTuple):
-    """What `solve` is compiled for."""
+    """What is to be done about a block's modes."""
 
-    family: Family
-    link: Link
-    width: int  # of a strip
-    hoist: bool  # exp(eta) may be taken once, outside the steps
-    rough: bool  # start in float32
-    climb: bool  # find a mode; otherwise stay at the start
-    search: bool  # the start is a mode: look for a higher one
-    curvature: bool  # also give the posterior's shape there
+    task: Literal["climb", "search", "stay"]  # find a mode; look for one higher than the start; or take the start
+    curvature: bool = False  # also give the posterior's shape there
+    rough: bool = False  # start in float32
 
 
-def solve(solver: Solver, strips: Array, d: Data, eta: Array, factors: list[Factor]) -> list[dict[str, Array]]:
-    """For each factor, with a value for each cluster:
+class Found(NamedTuple):
+    """For one factor, with its clusters on the last axis. A field is None where it does not apply."""
 
-    After a climb, `u` and `converged`; and where the posterior may have several modes, whether u is `settled`.
-    With `curvature`, the `covariance` of u and the Newton `decrement`; and where it may have several modes, its `depth`
-    below the height that no mode can exceed.
-    """
-    per_record = [(f.z, f.cluster if f.cluster.shape == eta.shape else None) for f in factors]
-    (d, eta, per_record), real = segments.in_strips(strips, solver.width, (d, eta, per_record))
-    factors = [
-        f._replace(z=z, cluster=f.cluster if c is None else c) for f, (z, c) in zip(factors, per_record, strict=True)
-    ]
-    post = Posterior(solver.family, solver.link, solver.hoist, d, eta, real, factors)
-    one_mode, rough = has_one_mode(solver.family, solver.link, d), solver.rough and len(factors) == 1
-    u = [jnp.zeros(f.root.shape[1:]) if f.start is None else f.start for f in factors]
-    out: list[dict[str, Array]] = [{} for _ in factors]
-    if solver.climb:
-        if solver.search:
-            u, height, done = search.highest(post, u, functools.partial(_climb, post))
-        elif sum(len(f.z) for f in factors) == 1 and is_linear_gaussian(solver.family, solver.link):
-            u = [u[0] + post.newton(*post.derivatives(u), real)[0]]  # one Newton step is exact
-            done = jnp.isfinite(post.dot(u, u))
-        else:
-            u, done = _climb(post, _rough_start(post, u) if rough else u)
-        out = [{"u": part, "converged": ok} for part, ok in zip(u, post.each(done), strict=True)]
-        if not (one_mode or solver.search):
-            quick, start = (post.in_float32(), [u[0].astype(jnp.float32)]) if rough else (post, u)
+    u: Any
+    converged: Any = None
+    settled: Any = None  # of a posterior that may have several modes: whether u is sure to be the highest
+    covariance: Any = None  # of u
+    decrement: Any = None  # the squared distance to the mode in posterior sds, as Newton's step sees it
+    depth: Any = None  # of a posterior that may have several modes: how far it lies below what none can exceed
+
+
+def _nearest(solver: Solver, post: Posterior, u: Effects, give_up: Array) -> tuple[Effects, Array]:
+    if len(u) == len(u[0]) == 1 and is_linear_gaussian(post.family, post.link):  # one Newton step is exact
+        u = [u[0] + post.newton(*post.derivatives(u), post.real)[0]]
+        return u, jnp.isfinite(post.dot(u, u))
+    if isinstance(post, CanonicalPosterior):
+        u = post.guess()
+    elif solver.rough:
+        u = _rough_start(post, u, give_up)
+    return _climb(post, u, give_up=give_up)
+
+
+def solve(solver: Solver, post: Posterior, *, give_up: Array) -> list[Found]:
+    """`give_up` spares the steps on a block whose values are unsound."""
+    u = [jnp.zeros(f.root.shape[1:]) if f.start is None else f.start for f in post.factors]
+    nothing: list[Any] = [None] * len(u)
+    converged, settled, height = nothing, nothing, None
+    if solver.task == "search":
+        u, height, done = search.highest(post, u, functools.partial(_climb, post))
+        converged = post.each(done)
+    elif solver.task == "climb":
+        u, done = _nearest(solver, post, u, give_up)
+        converged = post.each(done)
+        if not has_one_mode(post.family, post.link):
+            quick, start = (post.in_float32(), [u[0].astype(jnp.float32)]) if solver.rough else (post, u)
             shortfalls = quick.shortfalls(start)
-            height = quick.height(start, shortfalls).astype(eta.dtype)
-            for result, cleared in zip(out, search.settled(quick, start, shortfalls, hurry=rough), strict=True):
-                result["settled"] = cleared
-    if solver.curvature:
-        for result, gradient, precision in zip(out, *post.derivatives(u)[:2], strict=True):
-            result["covariance"] = matrices.inverse(precision)
-            result["decrement"] = matrices.dot(gradient, matrices.times(result["covariance"], gradient))
-        if solver.climb and not one_mode:
-            for result, depth in zip(out, post.each(-height), strict=True):
-                result["depth"] = depth
-    return out
+            height = quick.height(start, shortfalls).astype(u[0].dtype)
+            settled = search.settled(quick, start, shortfalls, hurry=solver.rough)
+    found = [Found(*fields) for fields in zip(u, converged, settled, strict=True)]
+    if not solver.curvature:
+        return found
+    gradients, precisions, _ = post.derivatives(u)
+    for k, depth in enumerate(nothing if height is None else post.each(-height)):
+        covariance = matrices.inverse(precisions[k])
+        decrement = matrices.dot(gradients[k], matrices.times(covariance, gradients[k]))
+        found[k] = found[k]._replace(covariance=covariance, decrement=decrement, depth=depth)
+    return found

@@ -12,37 +12,71 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels.families import Data, Family, likelihood_ceiling, log_likelihood
+from fastresid.kernels.families.base import Data, Family, log_likelihood, weighted
 from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.numerics.elementary import exp
 
-HOIST_LIMIT = math.log(1e130)  # exp(eta) exp(b) is exact enough and cannot overflow while |eta| stays below this
+# While eta and an effect stay within these, exp(eta) exp(effect) is exact enough and cannot overflow.
+HOIST_LIMIT, EFFECT_LIMIT = math.log(1e130), 400.0
 Effects = list[Array]  # for each factor, (terms, clusters)
+_MAX_SEARCH = 2000  # steps of conjugate gradients
+_GUESSES, _GUESS_TOLERANCE, _LONGEST_GUESS = 8, 3e-3, 2.0
 
 
 class Factor(NamedTuple):
-    cluster: Array  # of each strip if the first factor nests in this one, and else of each record
-    z: tuple[Array | None, ...]  # each term's values; None for an intercept
-    root: Array  # (terms, terms, clusters)
-    unit: Array | None  # of each cluster; None if there is one factor
-    start: Array | None  # u, if not zero
+    """One grouping factor in a block."""
+
+    cluster: Any  # of each strip if the first factor nests in this one, and else of each slot
+    of_record: Any  # the cluster of each record in order, where that is needed
+    z: tuple[Any, ...]  # each term's values; None for an intercept
+    root: Any  # (terms, terms, clusters)
+    unit: Any  # of each cluster; None if there is one factor
+    start: Any  # u, if not zero
+    given: Any  # the effects that the user supplied
+
+    @property
+    def is_intercept(self) -> bool:
+        return len(self.z) == 1 and self.z[0] is None
 
 
 def _times(z: Array | None, x: Array) -> Array:
     return x if z is None else z * x
 
 
+def exp_effects(b: Array, cluster: Array, never: Array) -> Array:
+    """exp(eta + b) = exp(eta) exp(b), so a record needs no exponential of its own."""
+    exp_b = segments.apart(exp(jnp.clip(b, -EFFECT_LIMIT, EFFECT_LIMIT)), never)
+    return segments.apart(segments.take(exp_b, cluster), never)
+
+
+class _Search(NamedTuple):
+    """Of conjugate gradients."""
+
+    steps: Array
+    solution: Effects
+    residual: Effects
+    direction: Effects
+    size: Array  # of the residual, under the preconditioner
+    going: Array
+
+
 class Posterior:
+    """Its records are in strips, and `real` marks the slots that hold one."""
+
     def __init__(
-        self, family: Family, link: Link, hoist: bool, d: Data, eta: Array, real: Array, factors: list[Factor]
+        self, family: Family, link: Link, d: Data, eta: Array, exp_eta: Array | None, real: Array, factors: list[Factor]
     ) -> None:
         self.family, self.link, self.d, self.eta, self.real, self.factors = family, link, d, eta, real, factors
-        intercepts = all(len(f.z) == 1 and f.z[0] is None for f in factors)
-        self.never = factors[0].cluster[0] < 0
-        hoist &= link.uses_exp and intercepts and len(factors) == 1
-        self.exp_eta = exp(segments.apart(eta, self.never)) if hoist else None
-        self.units = factors[0].root.shape[-1]
+        self.exp_eta = exp_eta if len(factors) == 1 and factors[0].is_intercept else None
+        self.never, self.units = factors[0].cluster[0] < 0, factors[0].root.shape[-1]
+
+    @staticmethod
+    def of(family: Family, link: Link, d: Data, *others: Any) -> "Posterior":
+        """The fastest kind that serves, from the constructor's arguments."""
+        post = Posterior(family, link, d, *others)
+        canonical = post.exp_eta is not None and family.canonical == link.name and d.weights is None
+        return CanonicalPosterior(family, link, d, *others) if canonical else post
 
     def in_float32(self) -> "Posterior":
         other = copy.copy(self)
@@ -54,27 +88,20 @@ class Posterior:
 
     def shift(self, u: Effects) -> Array:
         """What the effects add to each record's predictor."""
-        parts = [
-            _times(z, segments.take(b, f.cluster))
-            for f, part in zip(self.factors, u, strict=True)
-            for z, b in zip(f.z, matrices.times(f.root, part), strict=True)
-        ]
-        return sum(parts[1:], parts[0])
+        effects = [matrices.times(f.root, part) for f, part in zip(self.factors, u, strict=True)]
+        return segments.spread([(f.z, f.cluster) for f in self.factors], effects)
 
     def _predictor(self, u: Effects) -> tuple[Array, Array | None]:
         """Of each record, and its exponential if that is hoisted."""
-        eta, exp_eta = self.eta + self.shift(u), None
-        eta = eta if self.exp_eta is not None else segments.apart(eta, self.never)
-        if self.exp_eta is not None:  # exp(eta + b) = exp(eta) exp(b): no exponential per record
-            f = self.factors[0]
-            exp_b = segments.apart(exp(jnp.clip(f.root[0, 0] * u[0][0], -400, 400)), self.never)
-            exp_eta = self.exp_eta * segments.apart(segments.take(exp_b, f.cluster), self.never)
-        return eta, exp_eta
+        eta, f = self.eta + self.shift(u), self.factors[0]
+        if self.exp_eta is None:
+            return segments.apart(eta, self.never), None
+        return eta, self.exp_eta * exp_effects(f.root[0, 0] * u[0][0], f.cluster, self.never)
 
     def shortfalls(self, u: Effects) -> Array:
         """How far each record's log-likelihood lies below its ceiling; infinite at an invalid mean."""
         eta, exp_eta = self._predictor(u)
-        gap = likelihood_ceiling(self.family, self.d) - log_likelihood(
+        gap = weighted(self.family.ceiling(self.d), self.d) - log_likelihood(
             self.family, self.link.mean(eta, exp_eta), self.d
         )
         margin = self.link.margin(eta, self.family.means)
@@ -111,7 +138,7 @@ class Posterior:
             first = jnp.where(inside, first, stiffness * (edge + jnp.where(eta <= low, gap, -gap) - eta))
             second = jnp.where(inside, second, -stiffness)
         both = jnp.where(self.real, first, 0.0), jnp.where(self.real, -second, 0.0)
-        if self.exp_eta is not None and self.family.has_deviance and self.d.zero is None:
+        if self.exp_eta is not None and self.family.has_deviance:
             return both  # a few operations, best fused with the sums; more would not vectorise there
         return segments.apart(both[0], self.never), segments.apart(both[1], self.never)
 
@@ -145,6 +172,10 @@ class Posterior:
     def move(self, u: Effects, length: Array, direction: Effects) -> Effects:
         return [a + jnp.where(t == 0, 0.0, t * b) for a, t, b in zip(u, self.each(length), direction, strict=True)]
 
+    def choose(self, chosen: Array, new: Effects, old: Effects) -> Effects:
+        """`new` in the chosen units, and `old` in the others."""
+        return [jnp.where(k, a, b) for k, a, b in zip(self.each(chosen), new, old, strict=True)]
+
     def newton(self, gradient: Effects, precision: list[Array], information: Array, active: Array) -> Effects:
         """The Newton direction: direct for one factor, else by conjugate gradients with the clusters' own blocks."""
         inverses = [matrices.inverse(block) for block in precision]
@@ -158,7 +189,7 @@ class Posterior:
         size = self.dot(gradient, guess)
         goal = size * jnp.clip(size, 1e-8, 1e-3)  # loose far from the mode, tight near it
 
-        def step(state: Any) -> Any:
+        def step(state: _Search) -> _Search:
             count, x, r, p, size, going = state
             pull = jnp.where(self.real, information * self.shift(p), 0.0)  # padding may read a failed unit
             curved = [
@@ -175,7 +206,67 @@ class Posterior:
             x, r = self.move(x, length, p), self.move(r, -length, curved)
             z = precondition(r)
             left = self.dot(r, z)
-            return count + 1, x, r, self.move(z, jnp.where(convex, left / size, 0.0), p), left, convex & (left > goal)
+            p = self.move(z, jnp.where(convex, left / size, 0.0), p)
+            return _Search(count + 1, x, r, p, left, convex & (left > goal))
 
-        start = (0, [jnp.zeros_like(part) for part in guess], gradient, guess, size, active & (size > 0))
-        return lax.while_loop(lambda state: (state[0] < 2000) & jnp.any(state[-1]), step, start)[1]
+        start = _Search(
+            jnp.int32(0), [jnp.zeros_like(part) for part in guess], gradient, guess, size, active & (size > 0)
+        )
+        return lax.while_loop(lambda state: (state.steps < _MAX_SEARCH) & jnp.any(state.going), step, start).solution
+
+
+class CanonicalPosterior(Posterior):
+    """For one intercept under the canonical link, where a cluster's score is its total less that total's mean.
+
+    The outcomes are summed once, so no step reads them. An empty slot gets a mean of 0, so no step needs a mask.
+    Counts under the log link pool into one record for each cluster, and then no step reads any record.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._sd, self._pooled = self.factors[0].root[0, 0], self.family.additive
+        y, odds = (jnp.where(self.real, x, 0.0) for x in (self.d.y, self.exp_eta))
+        if self._pooled:
+            self._total, self._odds = self.by_cluster(0, y, odds)
+        else:
+            (self._total,), self._odds = self.by_cluster(0, y), segments.apart(odds, self.never)
+        self._trials = (
+            None if self.d.trials is None else segments.apart(jnp.where(self.real, self.d.trials, 0.0), self.never)
+        )
+
+    def _moments(self, b: Array, odds: Array, trials: Array | None) -> list[Array]:
+        """The mean and variance of each cluster's total."""
+        if self._pooled:
+            return [odds * exp(jnp.clip(b, -EFFECT_LIMIT, EFFECT_LIMIT))] * 2
+        odds = odds * exp_effects(b, self.factors[0].cluster, self.never)
+        comps = [1 / (1 + row) for row in odds]  # row by row, so that they are fused with their sum
+        means = [_times(None if trials is None else trials[k], odds[k] * comp) for k, comp in enumerate(comps)]
+        both = segments.row_sums(
+            [(mean, mean * comp) for mean, comp in zip(means, comps, strict=True)], self.factors[0].cluster, self.units
+        )
+        return both
+
+    def derivatives(self, u: Effects) -> tuple[Effects, list[Array], Any]:
+        mean, variance = self._moments(self._sd * u[0][0], self._odds, self._trials)
+        return [self._sd * (self._total - mean) - u[0]], [(1 + self._sd * self._sd * variance)[None, None]], None
+
+    def guess(self) -> Effects:
+        """A start from a few plain Newton steps in float32. Any start leads to the one mode, so they need no control."""
+        odds, trials, total, sd = (
+            None if x is None else segments.apart(x.astype(jnp.float32), self.never)
+            for x in (self._odds, self._trials, self._total, self._sd)
+        )
+        precision = 1 / (sd * sd)
+
+        def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count, b, _ = state
+            mean, variance = self._moments(b, odds, trials)
+            change = jnp.clip((total - mean - precision * b) / (variance + precision), -_LONGEST_GUESS, _LONGEST_GUESS)
+            return count + 1, b + change, segments.anywhere(jnp.abs(change) > _GUESS_TOLERANCE)
+
+        b = jnp.zeros_like(total)
+        if self._pooled:  # the count's own estimate, shrunk by its precision
+            b = jnp.where(odds > 0, jnp.log((total + 0.5) / odds) * (total + 0.5) / (total + 0.5 + precision), 0.0)
+        b = lax.while_loop(lambda state: (state[0] < _GUESSES) & state[2], step, (jnp.int32(0), b, jnp.bool_(True)))[1]
+        u = b.astype(jnp.float64) / self._sd
+        return [jnp.where(jnp.isfinite(u), u, 0.0)[None]]

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fastresid.kernels.families import Data, Family, has_one_mode, log_likelihood
+from fastresid.kernels.families.base import FLOOR, Data, Family, finite, has_one_mode, log_likelihood
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.numerics import matrices
 from fastresid.kernels.numerics.elementary import exp, log, once
-from fastresid.kernels.quantile import FLOOR, finite, weighted_tails, zero_probability
+from fastresid.kernels.quantile import zero_probability
 
 COARSE, NARROW = 1, 2
 _UNSEEN = 30.0  # a node this far below the highest, in logarithms, adds nothing to any integral
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
 
 
-class Rule(NamedTuple):
+class Integrator(NamedTuple):
     family: Family
     link: Link
     nodes: int  # on each axis of the grid; 0 for the Gaussian closed form
@@ -55,7 +55,7 @@ def _combine(z: tuple[Any, ...], b: Any) -> Array:
 
 
 class _Gaussian:
-    def __init__(self, rule: Rule, frame: Frame) -> None:
+    def __init__(self, integrator: Integrator, frame: Frame) -> None:
         self.root, self.q = frame.root, frame.root.shape[1]
         self.size = self.q * (self.q + 1)
 
@@ -64,26 +64,27 @@ class _Gaussian:
 
     def evidence(self, r: Record) -> Array:
         a = self._loadings(r)
-        both = jnp.concatenate([a, r.d.y - r.eta], axis=1) / (r.d.scale * r.d.scale)
+        both = jnp.concatenate([a, r.d.y - r.eta], axis=1) / r.d.parameters["sigma"] ** 2
         return (a[:, :, None] * both[:, None, :]).reshape(len(a), -1)
 
     def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
         sums, a = jnp.moveaxis(state.reshape(-1, self.q, self.q + 1), 0, -1), self._loadings(r).T
         gain = matrices.times(matrices.inverse(matrices.plus_identity(sums[:, :-1])), a)
-        return {"mu": r.eta[:, 0] + matrices.dot(gain, sums[:, -1]), "spread": matrices.dot(gain, a)}
+        sigma = jnp.ravel(r.d.parameters["sigma"])
+        return {"mean": r.eta[:, 0] + matrices.dot(gain, sums[:, -1]), "variance": sigma**2 + matrices.dot(gain, a)}
 
 
 class _Grid:
-    def __init__(self, rule: Rule, frame: Frame) -> None:
-        self.rule, (lanes, q) = rule, frame.origin.shape
-        self.size, self.strides = rule.nodes**q, [rule.nodes**axis for axis in range(q)]
-        index = np.indices((rule.nodes,) * q).reshape(q, -1)
-        self.faces = ((index == 0) | (index == rule.nodes - 1)).any(axis=0)
-        rise = exp(frame.first[..., None] + frame.step[..., None] * np.arange(rule.nodes))
+    def __init__(self, integrator: Integrator, frame: Frame) -> None:
+        self.integrator, (lanes, q) = integrator, frame.origin.shape
+        self.size, self.strides = integrator.nodes**q, [integrator.nodes**axis for axis in range(q)]
+        index = np.indices((integrator.nodes,) * q).reshape(q, -1)
+        self.faces = ((index == 0) | (index == integrator.nodes - 1)).any(axis=0)
+        rise = exp(frame.first[..., None] + frame.step[..., None] * np.arange(integrator.nodes))
 
         def along(axis: int, values: Array) -> Array:
-            shaped = values[:, axis].reshape(lanes, *(rule.nodes if k == axis else 1 for k in range(q)))
-            return jnp.broadcast_to(shaped, (lanes, *(rule.nodes,) * q)).reshape(lanes, -1)
+            shaped = values[:, axis].reshape(lanes, *(integrator.nodes if k == axis else 1 for k in range(q)))
+            return jnp.broadcast_to(shaped, (lanes, *(integrator.nodes,) * q)).reshape(lanes, -1)
 
         def apply(matrix: Array, x: list[Array]) -> list[Array]:
             return [_combine(tuple(matrix[:, i, k, None] for k in range(q)), x) for i in range(q)]
@@ -93,18 +94,18 @@ class _Grid:
         u = [part + frame.origin[:, i, None] for i, part in enumerate(u)]
         self.prior = sum((along(i, stretch) - u[i] * u[i] / 2 for i in range(q)), frame.log_volume[:, None])
         self.b = apply(frame.root, u)
-        self.exp_b = exp(jnp.clip(self.b[0], -400, 400)) if rule.hoist else None
+        self.exp_b = exp(jnp.clip(self.b[0], -400, 400)) if integrator.hoist else None
 
     def _mean(self, r: Record) -> tuple[Array, Mean]:
         eta = r.eta + _combine(r.z, self.b)
-        return eta, self.rule.link.mean(eta, None if self.exp_b is None else exp(r.eta) * self.exp_b)
+        return eta, self.integrator.link.mean(eta, None if self.exp_b is None else exp(r.eta) * self.exp_b)
 
     def evidence(self, r: Record) -> Array:
-        (eta, m), (family, link, *_) = self._mean(r), self.rule
+        (eta, m), (family, link, *_) = self._mean(r), self.integrator
         value, margin = finite(log_likelihood(family, m, r.d)), link.margin(eta, family.means)
         return value if margin is None else jnp.where(margin > 0, value, FLOOR)
 
-    def _coarseness(self, log_weight: Array, eta: Array, d: Data) -> Array:
+    def _coarseness(self, log_weight: Array, eta: Array) -> Array:
         """For each node off the faces, a bound on the trapezoid rule's relative error there.
 
         A bump whose logarithm has second difference c is summed with error 2 exp(-2 pi^2 / c), which (c / 6)^7
@@ -121,12 +122,12 @@ class _Grid:
             c = jnp.abs(log_weight[back] + log_weight[on] - 2 * log_weight[here])
             is_peak &= (log_weight[here] > log_weight[back]) & (log_weight[here] > log_weight[on])
             hidden += c / 4
-            if self.rule.link.bends:
+            if self.integrator.link.bends:
                 step = jnp.abs(eta[on] - eta[back]) / 2
                 c = jnp.where((jnp.abs(eta[here]) < 12 + step) & (step * step > c), step * step, c)
             worst = jnp.where(c > worst, c, worst)
         error = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
-        if not has_one_mode(self.rule.family, self.rule.link, d):
+        if not has_one_mode(self.integrator.family, self.integrator.link):
             # Such a node's own weight may have underflowed. Infinity times zero is no number, and so a fault too.
             grave = is_peak & (worst >= 6) & (log_weight[here] + hidden > -_UNSEEN) & (log_weight[here] < -_UNSEEN)
             error = jnp.where(grave, jnp.inf, error * exp(jnp.where(is_peak, jnp.minimum(hidden, _UNSEEN), 0.0)))
@@ -137,12 +138,14 @@ class _Grid:
         """COARSE if the rule's error may be too large, and NARROW if too much of the integral lies on the faces."""
         inner = (integrand * coarseness) @ (~self.faces).astype(integrand.dtype)
         faces = integrand @ self.faces.astype(integrand.dtype)
-        faces *= max(self.rule.nodes / 32, 1)  # a finer grid puts less on its faces, but leaves as much beyond them
+        faces *= max(
+            self.integrator.nodes / 32, 1
+        )  # a finer grid puts less on its faces, but leaves as much beyond them
         coarse, narrow = (~(x <= limit * total) for x, limit in zip((inner, faces), tolerance, strict=True))
         return (COARSE * coarse + NARROW * narrow).astype(jnp.uint8)
 
     def results(self, state: Array, own: Array, r: Record, wanted: tuple[str, ...]) -> dict[str, Array]:
-        family, (eta, m) = self.rule.family, self._mean(r)
+        family, (eta, m) = self.integrator.family, self._mean(r)
         log_weight = self.prior + state
         joint, top = log_weight + own, log_weight.max(axis=1)
         # Once the large logarithms have cancelled, a count's quantile needs only float32, which is twice as fast.
@@ -150,30 +153,31 @@ class _Grid:
         centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
         weight, rough_eta = exp(centred), eta.astype(dtype)
         total = weight.sum(axis=1, dtype=top.dtype)  # in float32 the order of a sum, and so the block, would show
-        coarseness, tolerance = self._coarseness(centred, rough_eta, r.d), _STRICT if "moments" in wanted else _LOOSE
+        coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
-        margin = self.rule.link.margin(eta, family.means)
+        margin = self.integrator.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
 
         def average(values: Array) -> Array:
             return jnp.where(usable, weight * values, 0.0).sum(axis=1, dtype=top.dtype) / total
 
         if "moments" in wanted:
-            out["mu"] = average(m.mu)
-            change = m.mu - out["mu"][:, None]
+            at_nodes = family.moments(m.mu, m.comp, r.d)
+            out["mean"] = average(at_nodes.mean)
+            change = at_nodes.mean - out["mean"][:, None]
             if family.means == UNIT:
-                out["comp"] = average(m.comp)
-                change = jnp.where(out["mu"][:, None] > 0.5, m.comp - out["comp"][:, None], change)
+                out["comp"] = average(at_nodes.comp)
+                change = jnp.where(out["mean"][:, None] > 0.5, at_nodes.comp - out["comp"][:, None], change)
             squares = jnp.where(usable, weight * change * change, 0.0)
             spread = squares.sum(axis=1)
-            out["spread"] = spread / total
-            rounding = 1e-24 * total * out["mu"] ** 2  # where nothing varies, the squares are noise
+            out["variance"] = average(at_nodes.variance) + spread / total
+            rounding = 1e-24 * total * out["mean"] ** 2  # where nothing varies, the squares are noise
             out["faults"] |= self._faults(squares, spread + rounding, coarseness, tolerance)
         if "zero" in wanted:
             out["zero"] = average(zero_probability(family, m, r.d, dtype)).astype(top.dtype)
         if "tail" in wanted:
             shift = joint.max(axis=1, keepdims=True)
-            lower, upper = weighted_tails(family, m, r.d, r.v, log_weight, shift, dtype)
+            lower, upper = family.tails(m, r.d, r.v, log_weight - shift, dtype)
             if margin is not None:
                 lower, upper = jnp.where(margin > 0, lower, 0.0), jnp.where(margin > 0, upper, 0.0)
             below, above = lower.sum(axis=1, dtype=top.dtype), upper.sum(axis=1, dtype=top.dtype)
@@ -187,22 +191,22 @@ class _Grid:
                 log_tail - centred + (shift + family.log_constant(r.d) - top[:, None]).astype(dtype), 0
             )
             sharpened = log_tail + 0.85 * log_cdf / (1 - log_cdf * (1 / 60))
-            faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta, r.d), _LOOSE)
+            faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta), _LOOSE)
             out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
         return out
 
 
-def _posterior(rule: Rule, frame: Frame) -> _Gaussian | _Grid:
-    return _Grid(rule, frame) if rule.nodes else _Gaussian(rule, frame)
+def _posterior(integrator: Integrator, frame: Frame) -> _Gaussian | _Grid:
+    return _Grid(integrator, frame) if integrator.nodes else _Gaussian(integrator, frame)
 
 
 def _record(records: Record, t: Any) -> Record:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, keepdims=False)[:, None] if x.ndim else x, records)
 
 
-def condition(rule: Rule, frame: Frame, records: Record, lengths: Array) -> Array:
+def condition(integrator: Integrator, frame: Frame, records: Record, lengths: Array) -> Array:
     """The state that each lane's records add."""
-    posterior = _posterior(rule, frame)
+    posterior = _posterior(integrator, frame)
 
     def add(t: Array, state: Array) -> Array:
         return state + jnp.where(t < lengths[:, None], posterior.evidence(_record(records, t)), 0.0)
@@ -211,10 +215,16 @@ def condition(rule: Rule, frame: Frame, records: Record, lengths: Array) -> Arra
 
 
 def predict(
-    rule: Rule, wanted: tuple[str, ...], frame: Frame, records: Record, lengths: Array, leave_out: Any, state: Array
+    integrator: Integrator,
+    wanted: tuple[str, ...],
+    frame: Frame,
+    records: Record,
+    lengths: Array,
+    leave_out: Any,
+    state: Array,
 ) -> dict[str, Array]:
     """Results for each record given `state` and the run so far, or in a `leave_out` lane, `state` less the record."""
-    posterior = _posterior(rule, frame)
+    posterior = _posterior(integrator, frame)
 
     def advance(state: Array, t: Array) -> tuple[Array, dict[str, Array]]:
         record = _record(records, t)
@@ -222,7 +232,7 @@ def predict(
         if leave_out is None:
             return state + own, posterior.results(state, own, record, wanted)
         rest, out = state - own, leave_out[:, None]
-        if rule.nodes:
+        if integrator.nodes:
             # Where the record's own term swamps the others', the difference is rounding. Such a node is dropped,
             # which the error estimate notices if it mattered.
             rest = jnp.where(own > 1e5 * jnp.where(rest < 0, rest, 0.0) - 1e8, rest, FLOOR)

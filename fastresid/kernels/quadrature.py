@@ -18,7 +18,7 @@ from jax import Array, lax
 from fastresid.kernels.numerics.elementary import exp, exp_less, expm1, log1p, once
 from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, ordered
 
-Moments = tuple[Array, Array, Any]
+LinkMoments = tuple[Array, Array, Any]
 _LOGIT_PAIRS, _CLOGLOG_PAIRS = 16, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1.3
 _WIDE = 100.0  # past this sd it is cheaper to integrate over the link's own distribution
 _UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
@@ -61,7 +61,7 @@ def _sum_fractions(fractions: list[tuple[Array, Array]], together: int) -> Array
     return sum(sums[1:], sums[0])
 
 
-def logit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
+def logit_moments(eta: Array, sd: Array, spread: bool) -> LinkMoments:
     """With e = exp(-|eta|) and g = 2 e cosh(sd z), the tails at z and -z sum to (2 e^2 + g) / (1 + e^2 + g).
 
     Equal spacing gives g by recurrence, so the nodes need no exponential.
@@ -102,7 +102,7 @@ def _cloglog(hazard: Array, low: Array) -> Array:
 _cloglog.defjvps(lambda dx, _, hazard, low: -dx * exp(-hazard), None)
 
 
-def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
+def cloglog_moments(eta: Array, sd: Array, spread: bool) -> LinkMoments:
     low, narrow = eta < -0.37, jnp.where(sd > _WIDE, 0.0, sd)
     ceiling = 0.8 * math.log(jnp.finfo(eta.dtype).max)
     # The upper tail peaks at z = -W / sd with curvature 1 + W, where W is Lambert's function of sd^2 exp(eta).
@@ -132,7 +132,9 @@ def cloglog_moments(eta: Array, sd: Array, spread: bool) -> Moments:
     return _or_wide(tail, variance, low, lambda x: -expm1(-exp(x)), eta, sd)
 
 
-def _or_wide(tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Array], eta: Array, sd: Array) -> Moments:
+def _or_wide(
+    tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Array], eta: Array, sd: Array
+) -> LinkMoments:
     """The moments, from the smaller tail: the lower one where `low`.
 
     Where sd is very large they come instead from integrals over the distribution whose CDF is the inverse link.
@@ -155,7 +157,7 @@ def _or_wide(tail: Array, variance: Any, low: Array, cdf: Callable[[Array], Arra
     return (*ordered(low, tail, 1 - tail), variance)
 
 
-def probit_moments(eta: Array, sd: Array, spread: bool) -> Moments:
+def probit_moments(eta: Array, sd: Array, spread: bool) -> LinkMoments:
     """The mean is a normal tail, and the variance a difference of two of Owen's T functions."""
     a, root = eta / jnp.sqrt(1 + sd * sd), jnp.sqrt(1 + 2 * sd * sd)
     width = 2 * sd * sd / (root * (root + 1))  # 1 - 1 / root

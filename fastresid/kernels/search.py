@@ -67,8 +67,8 @@ class Ray:
             eta = post.eta + post.shift(self.u)
             margin = post.link.margin(eta, post.family.means)
             rate = jnp.abs(self.loading) / (0.3 * jnp.abs(eta if margin is None else margin))
-        if post.d.zero is not None:  # the less likely a structural zero, the more abruptly it takes over
-            rate *= jnp.where(post.d.y == 0, jnp.maximum(shortfalls / 1.5, 1.0), 1.0)
+        if (abrupt := post.family.levels_off(post.d)) is not None:  # the further it falls, the sharper the turn
+            rate *= jnp.where(abrupt, jnp.maximum(shortfalls / 1.5, 1.0), 1.0)
         cluster, count = post.factors[self.k].cluster, self.direction.shape[-1]
         return 1 / jnp.maximum(segments.largest(jnp.where(post.real, rate, 0.0), cluster, count), 1e-3)
 
@@ -219,7 +219,7 @@ def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effect
         trial, converged = climb(start)
         height = post.height(trial)
         higher = height > best.height + 1e-9 * (1 + jnp.abs(height))
-        u = [jnp.where(up, new, old) for up, new, old in zip(post.each(higher), trial, best.u, strict=True)]
+        u = post.choose(higher, trial, best.u)
         return Summit(
             u, jnp.where(higher, height, best.height), jnp.where(higher, converged, best.converged)
         ), higher.any()

@@ -2,36 +2,30 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from fastresid.errors import FastresidError, choose, listing
-from fastresid.kernels.families import FAMILIES
-from fastresid.kernels.links import LINKS, REAL, UNIT
+from fastresid.kernels.families import FAMILIES, ZERO_INFLATED
+from fastresid.kernels.families.base import Family
+from fastresid.kernels.families.domains import COUNT, FINITE, NOT_NEGATIVE, PROBABILITY, Domain
+from fastresid.kernels.links import LINKS
 from fastresid.model.covariance import covariance_root
 from fastresid.model.terms import Term, parse_term
 
 Value = float | str  # a number, or the name of a column in the records or the estimates
 MAX_TERMS = 16
 
-# What a value must be, in words and as a test that works on numbers and on columns.
-Rule = tuple[str, Callable[[Any], Any]]
-FINITE: Rule = ("finite", np.isfinite)
-POSITIVE: Rule = ("positive and finite", lambda x: (x > 0) & (x < np.inf))
-NOT_NEGATIVE: Rule = ("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
-COUNT: Rule = ("a whole number of at least 0", lambda x: (x >= 0) & (x < np.inf) & (np.floor(x) == x))
-PROBABILITY: Rule = ("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
 
-
-def _value(key: str, value: object, rule: Rule | None) -> Value:
+def _value(key: str, value: object, domain: Domain | None) -> Value:
     if isinstance(value, str) and value.strip():
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise FastresidError(f"{key} must be a number or the name of a column, not {value!r}.")
-    if rule and not (-1e308 < cast(float, value) < 1e308 and rule[1](float(value))):
-        raise FastresidError(f"{key} is {value}, but must be {rule[0]}.")
+    if domain and not (-1e308 < cast(float, value) < 1e308 and domain.holds(float(value))):
+        raise FastresidError(f"{key} is {value}, but must be {domain.words}.")
     return float(value)
 
 
@@ -160,7 +154,7 @@ class GLMM(_Description):
     conditional_only: bool | None  # the sds give the fitter's modes, but do not describe the population
     fixed: str | tuple[tuple[str, Value], ...]
     random: tuple[RandomEffect, ...]
-    scale: Value | None  # the family's parameter
+    parameters: tuple[tuple[str, Value], ...]  # the family's own, by name
 
     def __init__(
         self,
@@ -181,7 +175,9 @@ class GLMM(_Description):
         conditional_only: bool | None = None,
         **parameter: Value,
     ) -> None:
-        keys = [f.name for f in dataclasses.fields(self)[:-1]] + [f.parameter for f in FAMILIES.values() if f.parameter]
+        keys = [f.name for f in dataclasses.fields(self)[:-1]] + [
+            key for f in FAMILIES.values() for key in f.parameters
+        ]
         for key in parameter:
             choose("model key", key, keys)
         for key, given in {"family": family, "outcome": outcome, "fixed": fixed}.items():
@@ -192,13 +188,16 @@ class GLMM(_Description):
             raise FastresidError(
                 f"A {kind} model must name its link, as packages disagree on the default. Set it to log or inverse."
             )
-        takes = {kind.parameter: True, "trials": kind.has_trials, "zero_inflation": kind.discrete}
+        takes = dict.fromkeys(kind.parameters, True) | {"trials": kind.has_trials, "zero_inflation": kind.discrete}
         for key, extra in (parameter | {"trials": trials, "zero_inflation": zero_inflation}).items():
             if extra is not None and not takes.get(key):
-                instead = f" Its parameter is {kind.parameter}." if key in parameter and kind.parameter else ""
+                instead = (
+                    f" Its parameter is {listing(kind.parameters)}." if key in parameter and kind.parameters else ""
+                )
                 raise FastresidError(f"The {kind} family takes no {key!r}; remove it.{instead}")
-        if kind.parameter and parameter.get(kind.parameter) is None:
-            raise FastresidError(f"The {kind} family needs {kind.parameter!r}, as a number or the name of a column.")
+        for key in kind.parameters:
+            if parameter.get(key) is None:
+                raise FastresidError(f"The {kind} family needs {key!r}, as a number or the name of a column.")
         if not isinstance(conditional_only, bool | None):
             raise FastresidError(f"conditional_only must be true or false, not {conditional_only!r}.")
         columns = {"outcome": outcome, "trials": trials, "order": order, "weights": weights, "offset": offset}
@@ -211,19 +210,32 @@ class GLMM(_Description):
             family=kind.name,
             link=choose("link", kind.link if link is None else link, LINKS),
             **{key: None if name is None else _column(key, name) for key, name in columns.items()},
-            **{key: None if v is None else _value(key, v, rule) for key, (v, rule) in values.items()},
+            **{key: None if v is None else _value(key, v, domain) for key, (v, domain) in values.items()},
             conditional_only=conditional_only or None,
             fixed=_fixed(fixed, offset),
             random=tuple(_random_effect(block) for block in _several(random)),
-            scale=_value(kind.parameter, parameter[kind.parameter], POSITIVE) if kind.parameter else None,
+            parameters=tuple((key, _value(key, parameter[key], domain)) for key, domain in kind.parameters.items()),
         )
 
     def to_dict(self) -> dict[str, Any]:
         keys = super().to_dict()
-        if parameter := FAMILIES[self.family].parameter:
-            keys[parameter] = keys.pop("scale")
+        keys.update(keys.pop("parameters"))
         fixed = self.fixed if isinstance(self.fixed, str) else dict(self.fixed)
         return keys | {"fixed": fixed, "random": [block.to_dict() for block in self.random]}
+
+    @property
+    def distribution(self) -> Family:
+        """The family, with any zero inflation wrapped around it."""
+        return ZERO_INFLATED[self.family] if self.zero_inflation else FAMILIES[self.family]
+
+    @property
+    def distribution_parameters(self) -> dict[str, Value]:
+        """The value of each parameter of `distribution`."""
+        return dict(self.parameters) | ({"zero_inflation": self.zero_inflation} if self.zero_inflation else {})
+
+    @property
+    def support(self) -> Domain:
+        return self.distribution.outcomes(trials=self.trials is not None)
 
     @property
     def coefficients(self) -> list[tuple[Term, Value]]:
@@ -241,17 +253,6 @@ class GLMM(_Description):
     @property
     def cluster_columns(self) -> list[str]:
         return list(dict.fromkeys(column for block in self.random for column in block.columns))
-
-
-def outcome_rule(model: GLMM) -> Rule:
-    family = FAMILIES[model.family]
-    if family.has_trials and not model.trials:
-        return "0 or 1, unless the model names a column of trials", lambda y: (y == 0) | (y == 1)
-    if family.discrete:
-        return COUNT
-    if family.means == UNIT:
-        return "strictly between 0 and 1", lambda y: (y > 0) & (y < 1)
-    return FINITE if family.means == REAL else POSITIVE
 
 
 def _fixed(fixed: object, offset: str | None) -> str | tuple[tuple[str, Value], ...]:

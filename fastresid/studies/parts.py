@@ -105,7 +105,7 @@ def digest_of(path: Path) -> str:
 
 def _singular(batch: Batch) -> np.ndarray:
     """Whether some direction of each group's random effects has next to no variance."""
-    scale, least = batch.data.scale, np.full(len(batch.status), np.inf)
+    scale, least = batch.data.parameters.get("sigma"), np.full(len(batch.status), np.inf)
     for factor in batch.factors:
         least = np.minimum(
             least, np.linalg.svd(np.nan_to_num(factor.root, posinf=0, neginf=0), compute_uv=False)[:, -1]

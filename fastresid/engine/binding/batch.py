@@ -11,14 +11,19 @@ import pyarrow as pa
 from fastresid.engine.binding.covariates import Covariate
 from fastresid.engine.binding.design import Levels
 from fastresid.engine.binding.job import Job
-from fastresid.engine.binding.keys import Keys
+from fastresid.engine.binding.keys import Clusters, Keys, hash_labels
+from fastresid.engine.binding.ordering import in_sequence
 from fastresid.engine.device.runtime import per_record
 from fastresid.errors import FastresidError
 from fastresid.io.values.labels import describe
 from fastresid.io.values.partition import Partition
-from fastresid.kernels.families import Data
+from fastresid.kernels.families.base import Data, without_weights
 
 OK = "ok"
+
+
+class Unsound(Exception):
+    """Among the values that were taken on trust, one may be missing or not allowed."""
 
 
 @dataclasses.dataclass
@@ -71,19 +76,27 @@ class Batch:
     factors: list[Grouping]
     covariates: dict[str, Covariate]
     times: np.ndarray | None  # of the model's `order` column, if the job needs it
+    trusted: bool  # whether the device has yet to check its outcomes and predictors
     doubts: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # supplied modes: how many, and the first
     before: int = 0  # rows of the first group that earlier batches held
     unfinished: bool = False  # whether the next batch goes on with this one's group
 
     @functools.cached_property
     def keys(self) -> Keys:
-        return Keys(self)
+        factors = [Clusters(factor.name, factor.labels, factor.clusters) for factor in self.factors]
+        groups = hash_labels(self.labels.columns, len(self.status))[self.live]
+        places = None if factors else self.in_use(self.all_groups.ranks()) + self.before
+        return Keys(self.job.seed, groups, self.groups, (self.data.y, self.eta), factors, places)
+
+    @functools.cached_property
+    def sequence(self) -> np.ndarray | None:
+        """The records sorted by the first factor's clusters, and in order within each; None if they already are."""
+        return in_sequence(self.factors[0].clusters, self.times, lambda: self.keys.records("ordering"))
 
     @functools.cached_property
     def distribution(self) -> Data:
         """The data with any weights absorbed into the family's parameter."""
-        d, power = self.data, self.job.family.weight_power
-        return d if d.weights is None or power is None else d._replace(scale=d.scale * d.weights**power, weights=None)
+        return without_weights(self.job.family, self.data)
 
     @functools.cached_property
     def eta_range(self) -> tuple[float, float]:
@@ -139,6 +152,10 @@ class Batch:
             factor.groups = Partition.of([pa.array(self.groups.at(factor.clusters.first))], factor.clusters.count)
         return self.by_group(factor.groups.reduce(operation, values, np.float64))
 
+    def count_clusters(self, factor: Grouping) -> np.ndarray:
+        """In each group."""
+        return self.by_group(np.bincount(self.groups.at(factor.clusters.first), minlength=self.groups.count) * 1.0)
+
     def reasons(self, records: np.ndarray, words: Callable[[int], str]) -> dict[int, str]:
         """For each group with a record in the mask, words about the first."""
         return {int(self.live[part]): words(record) for part, record in self.groups.first_where(records).items()}
@@ -147,6 +164,10 @@ class Batch:
         for group, reason in reasons.items():
             if self.status[group] == OK:
                 self.status[group] = reason
+
+    def fail_inexact(self, target: str, records: np.ndarray) -> None:
+        words = f"inexact: the {target} distribution in {{}} is too extreme to compute accurately".format
+        self.fail(self.reasons(records, lambda record: words(self.locate(record))))
 
     def reject(self, records: np.ndarray, words: Callable[[int], str]) -> None:
         """Refuse the input for the first record in the mask, or in a lenient job fail each group that has one."""

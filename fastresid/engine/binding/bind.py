@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastresid.engine.binding.batch import OK, Batch, Grouping
+from fastresid.engine.binding.batch import OK, Batch, Grouping, Unsound
 from fastresid.engine.binding.cells import Cells
 from fastresid.engine.binding.covariates import read_covariate
 from fastresid.engine.binding.design import Design
@@ -16,17 +16,17 @@ from fastresid.engine.device.runtime import per_record
 from fastresid.errors import FastresidError
 from fastresid.io.values.labels import clean_labels, stray_labels
 from fastresid.io.values.partition import Partition
-from fastresid.kernels.families import Data
-from fastresid.model.glmm import COUNT, FINITE, NOT_NEGATIVE, POSITIVE, PROBABILITY, outcome_rule
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.families.domains import COUNT, FINITE, NOT_NEGATIVE
 from fastresid.model.terms import term_name
 
 
 def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
     model, family = job.model, job.family
-    y = cells.numbers(model.outcome, f"a {family} outcome", outcome_rule(model)) if job.observed else np.zeros(cells.n)
-    trials = weights = None
-    if model.trials:
-        trials = cells.numbers(model.trials, "a number of trials", COUNT)
+    y = cells.for_kernels(model.outcome, f"a {family} outcome", model.support) if job.observed else np.zeros(cells.n)
+    trials = cells.for_kernels(model.trials, "a number of trials", COUNT) if model.trials else None
+    weights = cells.for_kernels(model.weights, "a weight", NOT_NEGATIVE) if model.weights else None
+    if model.trials and trials is not None and not cells.trusting:
         cells.forbid(y > trials, model.outcome, f"successes cannot exceed the trials in {model.trials!r}")
         if job.tails:
             cells.forbid(
@@ -34,15 +34,16 @@ def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
             )
         if not trials.all():  # 0 of 0 is no proportion
             cells.leave_out((trials == 0) & (y == 0))
-    if model.weights:
-        weights = cells.numbers(model.weights, "a weight", NOT_NEGATIVE)
-        if not weights.all():
-            cells.leave_out(weights == 0)
-    scale = parameters.per_record(model.scale, str(family.parameter), POSITIVE)
-    return Data(y, trials, scale, weights, parameters.per_record(model.zero_inflation, "zero_inflation", PROBABILITY))
+    if weights is not None and not cells.trusting and not weights.all():
+        cells.leave_out(weights == 0)
+    values = model.distribution_parameters
+    own = {key: parameters.per_record(values[key], key, domain) for key, domain in family.parameters.items()}
+    return Data(y, own, trials, weights)
 
 
 def _block_diagonal(roots: list[np.ndarray]) -> np.ndarray:
+    if len(roots) == 1:
+        return roots[0]
     ends = np.cumsum([root.shape[1] for root in roots])
     out = np.zeros((min(map(len, roots)) and max(map(len, roots)), ends[-1], ends[-1]))
     for root, end in zip(roots, ends, strict=True):
@@ -75,8 +76,9 @@ def _reject_stray_labels(batch: Batch, factor: Grouping, name: str) -> None:
         batch.reject(factor.clusters.spread(stray), words)
 
 
-def bind(job: Job, table: pa.Table, start: int) -> Batch:
-    batch = _bind(job, Cells(table), start)
+def bind(job: Job, table: pa.Table, start: int, *, trusting: bool = False) -> Batch:
+    """If `trusting`, outcomes and predictors go unread, and whoever finds a fault in them raises Unsound."""
+    batch = _bind(job, Cells(table, trusting=trusting), start)
     for factor in batch.factors:
         for name in factor.columns.column_names:
             _reject_stray_labels(batch, factor, name)
@@ -111,6 +113,8 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     if betas and not np.isfinite(eta.sum()):
         overflow = ~np.isfinite(eta) & groups.spread(status == OK)
         cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
+    if cells.trusting and (cells.faults or cells.missing is not None or np.any(status != OK)):
+        raise Unsound  # which rows are to blame depends on the values that were not read
     _report(job, cells, groups, status, start)
 
     unused = cells.missing
@@ -153,4 +157,5 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         factors,
         covariates,
         times,
+        trusted=cells.trusting,
     )

@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.numbers import as_numbers
-from fastresid.model.glmm import Rule
+from fastresid.kernels.families.domains import Domain
 
 
 class Cells:
-    def __init__(self, table: pa.Table) -> None:
-        self.table, self.n = table, len(table)
+    """If `trusting`, the values that every kernel reads are left for the device to check."""
+
+    def __init__(self, table: pa.Table, *, trusting: bool) -> None:
+        self.table, self.n, self.trusting = table, len(table), trusting
         self.missing: np.ndarray | None = None
         self.faults: list[tuple[np.ndarray, Callable[[int, str], str]]] = []  # rows, and words for one at a place
         self._numbers: dict[str, np.ndarray] = {}
@@ -32,22 +34,26 @@ class Cells:
                 (rows, lambda row, at: f"Column {name!r} has {self.shown(name, row)} in {at}: {remedy}.")
             )
 
-    def numbers(self, name: str, what: str = "", rule: Rule | None = None) -> np.ndarray:
-        """The column as float64. With a rule, rows that lack a value are left out, and those that break it noted."""
+    def numbers(self, name: str, what: str = "", domain: Domain | None = None) -> np.ndarray:
+        """The column as float64. With a domain, rows that lack a value are left out, and those outside it noted."""
         if name not in self._numbers:
             values, wrong = as_numbers(self.table[name])
             if wrong is not None:
                 # Infinity keeps the cell from counting as missing, which would hide the fault.
                 values = np.where(wrong, np.inf, values)
-                factor = ", or write a factor's term as column[level]" * (what == "a predictor")
+                factor = ", or write a factor's term as column[level]" if what == "a predictor" else ""
                 self.forbid(wrong, name, f"it must hold numbers. Recode it{factor}")
             self._numbers[name] = values
         values = self._numbers[name]
-        if rule is not None and not (allowed := rule[1](values)).all():
+        if domain is not None and not (allowed := domain.holds(values)).all():
             absent = np.isnan(values)
             self.leave_out(absent)
-            self.forbid(~allowed & ~absent, name, f"{what} must be {rule[0]}")
+            self.forbid(~allowed & ~absent, name, f"{what} must be {domain.words}")
         return values
+
+    def for_kernels(self, name: str, what: str, domain: Domain) -> np.ndarray:
+        """As `numbers`, for a column that the device can check."""
+        return self.numbers(name, what, None if self.trusting else domain)
 
     def labels(self, name: str) -> pa.Array:
         labels = clean_labels(name, self.table[name])

@@ -13,7 +13,8 @@ from fastresid.io.values.numbers import as_numbers
 from fastresid.io.values.partition import Partition
 
 MAX_LEVELS = 200
-_MAX_CATEGORIES = 20  # whole numbers that may stand beside a word, as 0, 1 and 2 do beside `3+`
+_MAX_CATEGORIES = 20  # numbers that may stand beside a word, as 0, 1 and 2 do beside `3+`
+_RANGE = r"^([<>≤≥]=? ?[0-9.]+|[0-9.]+ ?(\+|- ?[0-9.]+))$"
 
 
 class Covariate(NamedTuple):
@@ -36,11 +37,13 @@ def _factor_groups(labels: pa.Array, numbers: np.ndarray, is_word: np.ndarray, g
     """The groups in which words are levels, rather than slips among numbers."""
     words, numerals = groups.sum(is_word), groups.sum(~np.isnan(numbers))
     levels = Partition.of([labels], len(labels), groups)
-    group, word, value = groups.at(levels.first), is_word[levels.first], numbers[levels.first]
-    has_digit = pc.match_substring_regex(decoded(labels.take(levels.first)), "[0-9]").fill_null(False)
-    slip = word & (levels.sizes == 1) & ~has_digit.to_numpy(zero_copy_only=False)
-    fractions, slips, count = (np.bincount(group, x, groups.count) for x in (value % 1 > 0, slip, ~np.isnan(value)))
-    return (words > 0) & ((words >= numerals) | ((fractions + slips == 0) & (count <= _MAX_CATEGORIES)))
+    is_range = (
+        pc.match_substring_regex(labels.take(levels.first), _RANGE).fill_null(False).to_numpy(zero_copy_only=False)
+    )
+    slip = is_word[levels.first] & (levels.sizes == 1) & ~is_range
+    group, is_numeral = groups.at(levels.first), ~np.isnan(numbers[levels.first])
+    slips, distinct = (np.bincount(group, x, groups.count) for x in (slip, is_numeral))
+    return (words > 0) & ((words >= numerals) | ((slips == 0) & (distinct <= _MAX_CATEGORIES)))
 
 
 def _limited(cells: Cells, name: str, labels: pa.Array, groups: Partition) -> pa.Array:

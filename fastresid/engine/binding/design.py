@@ -12,8 +12,9 @@ from fastresid.engine.binding.cells import Cells
 from fastresid.errors import FastresidError, listing, suggest
 from fastresid.io.values.labels import comparable, label_text
 from fastresid.io.values.partition import Partition
+from fastresid.kernels.families.domains import FINITE
 from fastresid.memory import pooled
-from fastresid.model.glmm import FINITE, GLMM
+from fastresid.model.glmm import GLMM
 from fastresid.model.terms import Term, Variable
 
 Levels = dict[str, dict[str, str | None]]  # column -> observed label -> the model's spelling of it, if it has one
@@ -106,7 +107,7 @@ class Design:
     def fixed(self, groups: Partition, coefficients: Mapping[Term, Any]) -> np.ndarray:
         """The fixed predictor. Each coefficient is a number, or an array with one for each group."""
         if isinstance(self.model.fixed, str):
-            return self.cells.numbers(self.model.fixed, "the linear predictor", FINITE)
+            return self.cells.for_kernels(self.model.fixed, "the linear predictor", FINITE)
         eta = pooled(self.cells.n)
         eta[:] = self.cells.numbers(self.model.offset, "an offset", FINITE) if self.model.offset else 0.0
         # The levels of one factor share a look-up table, so a factor costs the same however many it has.

@@ -10,7 +10,7 @@ from fastresid.engine.device.runtime import Runtime
 from fastresid.errors import FastresidError, choose, names, suggest
 from fastresid.io.sources import Source, open_source
 from fastresid.io.values.columns import Role
-from fastresid.kernels.families import FAMILIES, Family
+from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import LINKS, Link
 from fastresid.model.files import ModelLike, as_model
 from fastresid.model.glmm import GLMM
@@ -26,7 +26,7 @@ def group_parameters(model: GLMM) -> list[str]:
 
 def record_parameters(model: GLMM) -> list[str]:
     """The named parameters that may differ between records."""
-    return names(value for value in (model.scale, model.zero_inflation) if isinstance(value, str))
+    return names(value for value in model.distribution_parameters.values() if isinstance(value, str))
 
 
 def read_estimates(
@@ -53,6 +53,7 @@ class Job:
     tails: bool = False  # whether tail probabilities are needed
     cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
     ordered: bool = False  # whether the model's `order` column is needed
+    direct: bool = False  # whether all work is done in blocks, so that the device can check the values
     lenient: bool = False  # whether a bad value fails its group alone, and does not refuse the input
 
     @staticmethod
@@ -76,7 +77,7 @@ class Job:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.model.family]
+        return self.model.distribution
 
     @property
     def link(self) -> Link:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +10,6 @@ import pyarrow as pa
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.draws import mix
-
-if TYPE_CHECKING:
-    from fastresid.engine.binding.batch import Batch, Grouping
 
 
 def hash_labels(columns: Sequence[Any], n: int) -> np.ndarray:
@@ -30,35 +27,47 @@ def hash_labels(columns: Sequence[Any], n: int) -> np.ndarray:
     return total
 
 
+class Clusters(NamedTuple):
+    """What the keys need of a grouping factor."""
+
+    name: str
+    labels: pa.Table
+    records: Partition
+
+
 class Keys:
     """A batch's keys. They mix the seed, the purpose, the group's labels, and a cluster's label and data.
 
     With the seed alone, a loop over replicates would reuse one set of random numbers.
     """
 
-    def __init__(self, batch: "Batch") -> None:
-        groups = hash_labels(batch.labels.columns, len(batch.status))[batch.live]
-        self._groups = mix(groups + mix(np.array([batch.job.seed], np.uint64)))
-        self._data = mix(mix((batch.data.y + 0.0).view(np.uint64)) + (batch.eta + 0.0).view(np.uint64))
-        self._clusters = {id(factor): self._of_clusters(factor, batch.groups) for factor in batch.factors}
-        if batch.factors:
-            lead = batch.factors[0]
-            self._records = lead.clusters.spread(self._clusters[id(lead)]) + lead.clusters.ranks().view(np.uint64)
-        else:  # a record is its own cluster, labelled by its place in the group
-            place = batch.in_use(batch.all_groups.ranks().view(np.uint64)) + np.uint64(batch.before)
-            self._records = mix(batch.groups.spread(self._groups) + place) + self._data
-
-    def _of_clusters(self, factor: "Grouping", parts: Partition) -> np.ndarray:
-        clusters = factor.clusters
-        labels = hash_labels(factor.labels.columns, clusters.count) + _code(factor.name)
-        groups = self._groups[parts.at(clusters.first)]
-        return mix(mix(groups + mix(labels)) + clusters.reduce(np.add, self._data))
+    def __init__(
+        self,
+        seed: int,
+        group_labels: np.ndarray,
+        groups: Partition,
+        data: tuple[np.ndarray, np.ndarray],
+        factors: Sequence[Clusters],
+        places: np.ndarray | None,
+    ) -> None:
+        """`data` are the outcomes and predictors. Without factors, a record is labelled by its place in its group."""
+        of_groups = mix(group_labels + mix(np.array([seed], np.uint64)))
+        y, eta = ((values + 0.0).view(np.uint64) for values in data)  # -0 and 0 are one value
+        of_data, self._clusters = mix(mix(y) + eta), {}
+        for name, labels, clusters in factors:
+            own = of_groups[groups.at(clusters.first)] + mix(hash_labels(labels.columns, clusters.count) + _code(name))
+            self._clusters[name] = mix(mix(own) + clusters.reduce(np.add, of_data))
+        if places is None:
+            name, _, clusters = factors[0]
+            self._records = clusters.spread(self._clusters[name]) + clusters.ranks().view(np.uint64)
+        else:
+            self._records = mix(groups.spread(of_groups) + places.view(np.uint64)) + of_data
 
     def records(self, purpose: str) -> np.ndarray:
         return mix(self._records + _code(purpose))
 
-    def clusters(self, factor: "Grouping", purpose: str) -> np.ndarray:
-        return mix(self._clusters[id(factor)] + _code(purpose + " clusters"))
+    def clusters(self, factor: str, purpose: str) -> np.ndarray:
+        return mix(self._clusters[factor] + _code(purpose + " clusters"))
 
     def uniforms(self, purpose: str) -> np.ndarray:
         """One for each record, strictly between 0 and 1."""

@@ -11,8 +11,9 @@ from fastresid.engine.binding.estimates import ABSENT, REPEATED
 from fastresid.engine.binding.job import Job
 from fastresid.errors import FastresidError, listing
 from fastresid.io.values.partition import Partition
+from fastresid.kernels.families.domains import NOT_NEGATIVE, Domain
 from fastresid.model.covariance import covariance_root
-from fastresid.model.glmm import NOT_NEGATIVE, RandomEffect, Rule, Value
+from fastresid.model.glmm import RandomEffect, Value
 
 
 class Parameters:
@@ -46,18 +47,18 @@ class Parameters:
         self.cells.forbid(differs, value, "it must be constant within a group. Name the groups with `by` (--by)")
         return values
 
-    def per_group(self, value: Value, what: str, rule: Rule) -> Any:
+    def per_group(self, value: Value, what: str, domain: Domain) -> Any:
         values = self._values(value)
         if isinstance(value, str):
-            for group in np.flatnonzero(~rule[1](values) & (self.status == OK)).tolist():
-                reason = f"invalid estimates: {value!r} is {values[group]:g}, but {what} must be {rule[0]}"
+            for group in np.flatnonzero(~domain.holds(values) & (self.status == OK)).tolist():
+                reason = f"invalid estimates: {value!r} is {values[group]:g}, but {what} must be {domain.words}"
                 self._fail(group, f"missing estimates: no {value!r}" if np.isnan(values[group]) else reason, value)
         return values
 
-    def per_record(self, value: Value | None, what: str, rule: Rule) -> Any:
+    def per_record(self, value: Value, what: str, domain: Domain) -> Any:
         if isinstance(value, str) and not self.job.estimated(value):
-            return self.cells.numbers(value, what, rule)
-        values: Any = None if value is None else self.per_group(value, what, rule)
+            return self.cells.for_kernels(value, what, domain)
+        values = self.per_group(value, what, domain)
         return self.groups.spread(values) if np.ndim(values) else values
 
     def root(self, block: RandomEffect) -> np.ndarray:

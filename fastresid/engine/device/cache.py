@@ -65,6 +65,13 @@ def _build() -> str:
     return repr((digest.hexdigest(), versions, features, os.environ.get("XLA_FLAGS"), _CPU_OPTIONS))
 
 
+def _described(static: Any) -> Any:
+    """With each function as its name and the digest of its file, which may lie outside the kernels' folder."""
+    if inspect.isfunction(static):
+        return static.__qualname__, hashlib.sha256(Path(inspect.getfile(static)).read_bytes()).hexdigest()
+    return [type(static).__name__, *map(_described, static)] if isinstance(static, tuple) else static
+
+
 def _load(path: Path, device: Any) -> Any:
     try:
         with path.open("rb") as file:
@@ -94,7 +101,7 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
         return kernel
     with _locks.setdefault(key, threading.Lock()):
         if key not in _compiled:
-            words = [f"{x.__module__}.{x.__name__}" if inspect.isfunction(x) else x for x in (function, *static)]
+            words = _described((function, *static))
             # One jaxlib serves both CUDA 12 and CUDA 13, which only the platform's version tells apart.
             name = repr((words, *key[2:], device.device_kind, device.client.platform_version, _build()))
             folder = cache_folder()

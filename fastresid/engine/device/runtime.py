@@ -68,6 +68,10 @@ class Runtime:
         small = min(max(self.block // 32, _CPU_TILE), self.block)
         return small if load <= 8 * small else self.block
 
+    def tile(self, size: int) -> int:
+        """The records of a block that a kernel with loops should take at a time."""
+        return min(_CPU_TILE, size) if self.device.platform == "cpu" else size
+
     def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
         """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""
         with jax.enable_x64(True), jax.default_device(self.device):
@@ -88,16 +92,14 @@ class Runtime:
         items = list(items)
         return [work(items[0])] if len(items) == 1 else list(self.stream(work, items))
 
-    def over_records(
-        self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any, light: bool = False
-    ) -> Any:
-        """An elementwise kernel over n records, at least one. A `light` one is faster on whole blocks than on tiles.
+    def over_records(self, kernel: Callable[..., Any], static: tuple[Any, ...], n: int, *args: Any) -> Any:
+        """An elementwise kernel over n records, at least one.
 
         Vectors among the arguments have a value for each record. Numbers and matrices go to every block whole.
         """
         lock, size = threading.Lock(), self.block_for(n)
         outputs: list[np.ndarray] = []
-        tile = min(_CPU_TILE, size) if self.device.platform == "cpu" and not light else size
+        tile = self.tile(size)
 
         def run(start: int) -> Any:
             count = min(n - start, size)

@@ -1,7 +1,6 @@
-"""Simulates outcomes for a batch, several draws at a time."""
+"""Simulates outcomes for a batch, several draws at a time. The draws of a lot are laid end to end."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,134 +8,86 @@ import numpy as np
 from fastresid.engine.binding.batch import Batch, Grouping
 from fastresid.engine.binding.job import Job
 from fastresid.engine.device.runtime import Runtime, per_record
-from fastresid.kernels import draws
-from fastresid.kernels.families import Data
-from fastresid.kernels.links import POSITIVE, UNIT
-from fastresid.kernels.numerics.tails import HUGE
-from fastresid.kernels.residuals import means
+from fastresid.engine.execution.blocks import Columns, Load, Sums, finish
+from fastresid.io.values.partition import Partition
+from fastresid.kernels import draws, stages
+from fastresid.kernels.block import Drawn, Records, Stage
+from fastresid.kernels.families.base import Data
 
 MAX_DRAWS = 1_000_000
-_ATTEMPTS = 200  # each succeeds more often than not
+_ATTEMPTS = 200  # at effects that give valid means
 
 
-def draw_keys(keys: np.ndarray, span: range) -> np.ndarray:
+def draw_keys(keys: np.ndarray, lot: range) -> np.ndarray:
     """The keys of each draw in turn. A draw owns a stretch of its key's stream."""
-    return (keys + draws.advance(np.arange(span.start, span.stop, dtype=np.uint64)[:, None] << 20)).ravel()
+    return (keys + draws.advance(np.arange(lot.start, lot.stop, dtype=np.uint64)[:, None] << 20)).ravel()
 
 
-def spans(count: int, records: int, runtime: Runtime) -> Iterator[range]:
+def lots(count: int, records: int, runtime: Runtime) -> Iterator[range]:
     """The draws in lots that fill a few blocks, so memory does not grow with their number."""
-    lot = max(2 * runtime.block // max(records, 1), 1)
-    return (range(start, min(start + lot, count)) for start in range(0, count, lot))
+    size = max(int(1.95 * runtime.block) // max(records, 1), 1)
+    return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
-@dataclasses.dataclass
-class Sampler:
-    """Independent draws, one for each key."""
-
-    runtime: Runtime
-    keys: np.ndarray
-    used: int = 0
-
-    def _run(self, kernel: Callable[..., Any], rows: Any, *args: Any) -> np.ndarray:
-        keys = self.keys[rows]
-        return self.runtime.over_records(
-            kernel, (), len(keys), keys, np.uint64(self.used), *args, light=kernel is draws.uniform
-        )
-
-    def _next(self, kernel: Callable[..., Any], *args: Any, retry: Any = None) -> np.ndarray:
-        """Each record tries again on its own counter until it succeeds, so its draw is the same in any company."""
-        start, args = self.used, tuple(np.asarray(arg, np.float64) for arg in args)
-        values = self._run(kernel, slice(None), *args)
-        rows = np.flatnonzero(np.isnan(values) if retry else [])
-        for _ in range(_ATTEMPTS):
-            if not len(rows):
-                break
-            self.used += 4
-            values[rows] = again = self._run(retry, rows, *(arg[rows] if arg.ndim else arg for arg in args))
-            rows = rows[np.isnan(again)]
-        self.used = start + 4 * (_ATTEMPTS + 1)
-        return values
-
-    def uniform(self) -> np.ndarray:
-        return self._next(draws.uniform)
-
-    def normal(self) -> np.ndarray:
-        return self._next(draws.normal)
-
-    def _log_gamma(self, shape: Any) -> np.ndarray:
-        return self._next(draws.log_gamma, shape, retry=draws.log_gamma)
-
-    def gamma(self, shape: Any) -> np.ndarray:
-        return np.exp(self._log_gamma(shape))
-
-    def beta(self, a: Any, b: Any) -> tuple[np.ndarray, np.ndarray]:
-        odds = np.exp(self._log_gamma(a) - self._log_gamma(b))
-        return 1 / (1 + 1 / odds), 1 / (1 + odds)
-
-    def _count(self, n: Any, p: Any) -> np.ndarray:
-        return self._next(draws.count_by_inversion, n, p, retry=draws.count_by_rejection)
-
-    def poisson(self, mean: Any) -> np.ndarray:
-        """Past 1e30 a count differs from its mean by less than rounding."""
-        return np.where(mean < 1e30, self._count(HUGE, np.where(mean < 1e30, mean, 0) / HUGE), mean)
-
-    def binomial(self, n: Any, p: Any, comp: Any) -> np.ndarray:
-        if np.ndim(n) == 0 and n == 1:
-            return (self.uniform() < p).astype(np.float64)
-        count = self._count(n, np.minimum(p, comp))
-        return np.where(p <= comp, count, n - count)
-
-
-def tiled(tree: Any, times: int) -> Any:
+def repeated(tree: Any, times: int) -> Any:
     return tree if times == 1 else per_record(lambda x: np.tile(x, times), tree)
 
 
-def outcomes(job: Job, data: Data, eta: np.ndarray, keys: np.ndarray, span: range) -> np.ndarray:
-    """(draws, records), at predictors of that shape."""
-    family, d = job.family, tiled(data._replace(y=None), len(span))
-    sampler = Sampler(job.runtime, draw_keys(keys, span))
-    mu, comp = job.runtime.over_records(means, (family, job.link), eta.size, eta.ravel(), light=True)
-    with np.errstate(all="ignore"):
-        y = family.draw(mu, comp, d, sampler)
-    if d.zero is not None:
-        y[sampler.uniform() < d.zero] = 0
-    if not family.discrete and family.means in (POSITIVE, UNIT):  # round into the open support, not onto its edge
-        y = np.clip(y, np.finfo(float).tiny, np.nextafter(family.means[1], 0))
-    return y.reshape(eta.shape)
+def to_draw(job: Job, data: Data, eta: np.ndarray, keys: np.ndarray, lot: range) -> Load:
+    """Records whose outcomes the device will draw, at predictors of shape (draws, records)."""
+    d = repeated(data._replace(y=None), len(lot))
+    return Load(job, Records(d._replace(y=Drawn(draw_keys(keys, lot), eta.ravel())), eta.ravel()), hoist=False)
 
 
-def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, span: range) -> np.ndarray:
+def outcomes(load: Load, times: int) -> np.ndarray:
+    """(draws, records)."""
+    last = Columns(Stage(stages.outcome_records), None, 1, len(load.records.eta))
+    finish(load, last)
+    return last.values[0].reshape(times, -1)
+
+
+def totals(load: Load, clusters: Partition, times: int) -> np.ndarray:
+    """(draws, clusters): the outcomes stay on the device."""
+    last = Sums(Stage(stages.outcome_sums), None, clusters.repeated(times))
+    finish(load, last)
+    return last.totals().reshape(times, -1)
+
+
+def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, lot: range) -> np.ndarray:
     """(terms, draws, clusters), from the random-effects distribution."""
-    sampler = Sampler(batch.job.runtime, draw_keys(keys, span))
-    u = np.stack([sampler.normal().reshape(len(span), -1) for _ in factor.z])
-    return np.einsum("ijc,jdc->idc", batch.cluster_roots(factor), u)
+    keys = draw_keys(keys, lot)
+    u = batch.job.runtime.over_records(draws.normals, (len(factor.z),), len(keys), keys)
+    return np.einsum("ijc,jdc->idc", batch.cluster_roots(factor), np.reshape(u, (len(u), len(lot), -1)))
 
 
-def _valid_predictors(batch: Batch, cluster_keys: list[np.ndarray], span: range) -> np.ndarray:
-    """(draws, records), at new effects. A cluster whose effects give an invalid mean draws them again."""
-    factors, domain = batch.factors, batch.job.link.domains.get(batch.job.family.means)
-    effects = [new_effects(batch, factor, keys, span) for factor, keys in zip(factors, cluster_keys, strict=True)]
-    for _ in range(_ATTEMPTS):
-        eta = sum(map(Grouping.shift, factors, effects), np.broadcast_to(batch.eta, (len(span), batch.n)))
-        if domain is None or not factors or not (invalid := (eta <= domain[0]) | (eta >= domain[1])).any():
-            return eta
-        cluster_keys = [draws.mix(keys) for keys in cluster_keys]
-        effects = [
-            np.where(factor.clusters.max(invalid), new_effects(batch, factor, keys, span), old)
-            for factor, keys, old in zip(factors, cluster_keys, effects, strict=True)
-        ]
-    words = "invalid mean: hardly any random effects give a valid one in {}".format
-    batch.fail(batch.reasons(np.logical_or.reduce(invalid), lambda record: words(batch.locate(record))))
-    return eta
+class NewClusters:
+    """Draws of a batch's records with random effects drawn afresh."""
 
+    def __init__(self, batch: Batch, purpose: str) -> None:
+        self._batch, self._keys = batch, batch.keys.records(purpose)
+        self._cluster_keys = [batch.keys.clusters(factor.name, purpose) for factor in batch.factors]
 
-def new_cluster_outcomes(batch: Batch, purpose: str) -> Callable[[range], np.ndarray]:
-    """A function from some draws to their outcomes, (draws, records), with random effects drawn afresh."""
-    keys, data = batch.keys.records(purpose), batch.distribution
-    cluster_keys = [batch.keys.clusters(factor, purpose) for factor in batch.factors]
+    def _predictors(self, lot: range) -> np.ndarray:
+        """(draws, records). A cluster whose effects give an invalid mean draws them again."""
+        batch, cluster_keys = self._batch, self._cluster_keys
+        factors, domain = batch.factors, batch.job.link.domains.get(batch.job.family.means)
+        effects = [new_effects(batch, factor, keys, lot) for factor, keys in zip(factors, cluster_keys, strict=True)]
+        for _ in range(_ATTEMPTS):
+            eta = sum(map(Grouping.shift, factors, effects), np.broadcast_to(batch.eta, (len(lot), batch.n)))
+            if domain is None or not factors or not (invalid := (eta <= domain[0]) | (eta >= domain[1])).any():
+                return eta
+            cluster_keys = [draws.mix(keys) for keys in cluster_keys]
+            effects = [
+                np.where(factor.clusters.max(invalid), new_effects(batch, factor, keys, lot), old)
+                for factor, keys, old in zip(factors, cluster_keys, effects, strict=True)
+            ]
+        words = "invalid mean: hardly any random effects give a valid one in {}".format
+        batch.fail(batch.reasons(np.logical_or.reduce(invalid), lambda record: words(batch.locate(record))))
+        return eta
 
-    def draw(span: range) -> np.ndarray:
-        return outcomes(batch.job, data, _valid_predictors(batch, cluster_keys, span), keys, span)
+    def load(self, lot: range) -> Load:
+        return to_draw(self._batch.job, self._batch.distribution, self._predictors(lot), self._keys, lot)
 
-    return draw
+    def outcomes(self, lot: range) -> np.ndarray:
+        """(draws, records)."""
+        return outcomes(self.load(lot), len(lot))

@@ -6,11 +6,14 @@ import numpy as np
 
 from fastresid.engine.binding.job import Job
 from fastresid.engine.device.runtime import per_record
+from fastresid.engine.execution.blocks import Effect, Load
 from fastresid.engine.execution.layout import bounds_of
-from fastresid.engine.execution.modes import Effect, solve
+from fastresid.engine.execution.modes import highest_modes
 from fastresid.engine.heldout.lanes import Ranges
 from fastresid.io.values.partition import Partition
+from fastresid.kernels.block import Records
 from fastresid.kernels.links import UNIT
+from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import Frame, Record
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
@@ -40,13 +43,14 @@ def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]
         )
         d, eta, z = per_record(lambda x, rows=rows: x[rows], records[:3])  # type: ignore[misc]
         parts = Partition(bounds_of(sizes[chosen]))
-        (found,) = solve(job, d, eta, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, curvature=True)
+        load = Load(job, Records(d, eta), job.link.uses_exp and bool(np.abs(eta).max() < HOIST_LIMIT))
+        (found,), _ = highest_modes(load, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, curvature=True)
         # A poor centre costs only another attempt, since the quadrature checks itself.
-        usable = np.isfinite(found["covariance"]).all(axis=(0, 1)) & np.isfinite(found["u"]).all(axis=0)
-        mean[chosen[usable]] = found["u"].T[usable]
-        covariance[chosen[usable]] = found["covariance"].transpose(2, 0, 1)[usable]
-        if "depth" in found:
-            radius[chosen] = np.sqrt(2 * (np.where(np.isfinite(found["depth"]), found["depth"], 0.0) + _NEGLIGIBLE))
+        usable = np.isfinite(found.covariance).all(axis=(0, 1)) & np.isfinite(found.u).all(axis=0)
+        mean[chosen[usable]] = found.u.T[usable]
+        covariance[chosen[usable]] = found.covariance.transpose(2, 0, 1)[usable]
+        if found.depth is not None:
+            radius[chosen] = np.sqrt(2 * (np.where(np.isfinite(found.depth), found.depth, 0.0) + _NEGLIGIBLE))
     return Normal(mean, covariance, radius)
 
 

@@ -17,9 +17,9 @@ from fastresid.engine.execution.layout import ranks
 from fastresid.engine.heldout import lanes
 from fastresid.engine.heldout.grids import Placement, approximate
 from fastresid.engine.heldout.lanes import Ranges
-from fastresid.kernels.families import is_linear_gaussian
+from fastresid.kernels.families.base import is_linear_gaussian
 from fastresid.kernels.posterior import HOIST_LIMIT
-from fastresid.kernels.predictive import COARSE, NARROW, Frame, Record, Rule
+from fastresid.kernels.predictive import COARSE, NARROW, Frame, Integrator, Record
 
 NODES = {1: (48, 192, 1536), 2: (40, 96, 256), 3: (24, 44, 80)}  # on each axis, by terms and rung
 _REACH, _WIDEN, _MAX_REACH = 6.3, 2.0, 2000.0
@@ -63,8 +63,8 @@ def _fresh(cluster: np.ndarray, low: np.ndarray, high: np.ndarray, role: int = B
 class Integration:
     job: Job
     series: Series
-    leave_out: bool
     wanted: tuple[str, ...]  # of "moments", "tail" and "zero"
+    leave_out: bool
 
     def __post_init__(self) -> None:
         self.n, self.q = int(self.series.bounds[-1]), self.series.root.shape[1]
@@ -149,9 +149,17 @@ class Integration:
                         np.bitwise_or.at(faults, task[failed], flag[failed])
 
         hoist = job.link.uses_exp and self.q == 1 and records.z[0] is None and np.abs(records.eta).max() < HOIST_LIMIT
-        rule, run = Rule(job.family, job.link, nodes, bool(hoist)), Ranges(tasks.low, tasks.high)
+        integrator, run = Integrator(job.family, job.link, nodes, bool(hoist)), Ranges(tasks.low, tasks.high)
         lanes.predict(
-            job.runtime, rule, self.wanted, records, frames, self._given(tasks), run, self._subtracts(tasks), deliver
+            job.runtime,
+            integrator,
+            self.wanted,
+            records,
+            frames,
+            self._given(tasks),
+            run,
+            self._subtracts(tasks),
+            deliver,
         )
         return faults
 

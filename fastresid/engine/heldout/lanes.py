@@ -9,7 +9,7 @@ import numpy as np
 from fastresid.engine.device.runtime import Runtime, per_record
 from fastresid.engine.execution.layout import ranks
 from fastresid.kernels import predictive
-from fastresid.kernels.predictive import Frame, Record, Rule
+from fastresid.kernels.predictive import Frame, Integrator, Record
 from fastresid.memory import pooled
 
 RUN = 32  # records in a lane
@@ -54,7 +54,7 @@ def _running_sums(states: np.ndarray, task: np.ndarray) -> None:
 
 def predict(
     runtime: Runtime,
-    rule: Rule,
+    integrator: Integrator,
     wanted: tuple[str, ...],
     records: Record,
     frames: Frame,
@@ -68,7 +68,7 @@ def predict(
     A record is also conditioned on its run's earlier records, unless `leave_out`: then it is taken out of the given.
     """
     q = len(records.z)
-    size = rule.nodes**q if rule.nodes else q * (q + 1)
+    size = integrator.nodes**q if integrator.nodes else q * (q + 1)
     pieces, subtracts, load = _cut(given, run, leave_out), leave_out.any(), max(8 * size, RUN)
     lanes = max(runtime.block_for(len(pieces.task) * load) // load, 1)
 
@@ -98,7 +98,7 @@ def predict(
         states[0] = carry
 
         def condition(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> None:
-            added = runtime.call(predictive.condition, (rule,), *arguments(chosen, pieces.added))
+            added = runtime.call(predictive.condition, (integrator,), *arguments(chosen, pieces.added))
             states[chosen - first + 1] = added[: len(chosen)]
 
         def walk(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> None:
@@ -106,7 +106,7 @@ def predict(
             full = np.resize(chosen, lanes)
             out = runtime.call(
                 predictive.predict,
-                (rule, wanted),
+                (integrator, wanted),
                 frame,
                 block,
                 lengths,

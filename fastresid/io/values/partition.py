@@ -59,6 +59,18 @@ def gathered(values: np.ndarray, index: np.ndarray) -> np.ndarray:
     return out
 
 
+def run_numbers(bounds: np.ndarray, length: int) -> np.ndarray:
+    """0, 1, ... repeated over runs with these bounds, the last of which goes on to `length`.
+
+    Unlike np.repeat, Arrow gives aligned memory and lets other threads run meanwhile.
+    """
+    ends = bounds[1:].astype(np.int32)
+    ends[-1] = length
+    children = [pa.array(ends), pa.array(np.arange(len(ends), dtype=np.int32))]
+    kind = pa.run_end_encoded(pa.int32(), pa.int32())
+    return pc.run_end_decode(pa.RunEndEncodedArray.from_buffers(kind, length, [None], 0, 0, children)).to_numpy()
+
+
 def stable_order(codes: np.ndarray) -> np.ndarray:
     """As a stable argsort, but several times faster: positions ride in the low bits of a plain sort."""
     keys = pooled(len(codes), np.int64)
@@ -181,6 +193,14 @@ class Partition:
         codes = self.at(rows)
         parts = Partition.of([pa.array(codes)], len(rows))
         return parts, codes[parts.first]
+
+    def in_pieces(self, most: int) -> "Partition":
+        """With each part that has more than so many records cut into several."""
+        if self.sizes.max() <= most:
+            return self
+        if self.grouped:
+            return Partition(np.union1d(self._bounds, np.arange(0, self.n, most)))
+        return Partition.of([pa.array(self.ranks() // most)], self.n, self)
 
     def repeated(self, times: int) -> "Partition":
         """For the records laid end to end that many times, with parts of their own each time."""

@@ -16,6 +16,11 @@ def once(x: Any) -> Array:
     return x / 1.0
 
 
+def namespace(x: Any) -> Any:
+    """JAX's or NumPy's, for a rule that both the device and the host apply."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
 def as_real(x: Any) -> Array:
     return jnp.asarray(x, jnp.result_type(float, x))
 
@@ -29,7 +34,7 @@ def reciprocal(x: Array) -> Array:
 reciprocal.defjvps(lambda dx, value, _: -(dx * value) * value)
 
 
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Any, coefficients: Sequence[Any]) -> Any:
     """Lowest power first. Even and odd powers run as two chains, which halves the latency."""
     square = x * x
     even, odd = (functools.reduce(lambda total, c: total * square + c, coefficients[k::2][::-1]) for k in (0, 1))

@@ -5,6 +5,7 @@ are added elementwise, and one value per strip is scattered. One shape serves al
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,11 +19,8 @@ def in_strips(bounds: Array, width: int, tree: Any) -> tuple[Any, Array]:
     place = bounds[:-1] + jnp.arange(width, dtype=jnp.int32)[:, None]
     real = place < bounds[1:]
 
-    def gather(x: Array) -> Array:
-        # Padding reads on into the next cluster, which is fastest. Only an index must stay in range.
-        return jnp.where(real, take(x, place), 0) if jnp.issubdtype(x.dtype, jnp.integer) else take(x, place)
-
-    return jax.tree.map(lambda x: gather(x) if jnp.ndim(x) else x, tree), real
+    # An empty slot reads on into the next cluster, which is fastest.
+    return jax.tree.map(lambda x: take(x, place) if jnp.ndim(x) == 1 else x, tree), real
 
 
 def take(values: Array, index: Array) -> Array:
@@ -32,6 +30,22 @@ def take(values: Array, index: Array) -> Array:
 def apart(x: Array, never: Array) -> Array:
     """x, in a loop of its own. A gather does not vectorise, nor does an exponential that XLA fuses with one."""
     return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[1]
+
+
+def spread(factors: Sequence[tuple[Sequence[Array | None], Array]], effects: Sequence[Array]) -> Array:
+    """What effects of shape (terms, clusters) add to each record, given each factor's terms and clusters."""
+    parts = [
+        take(b, cluster) if z is None else z * take(b, cluster)
+        for (terms, cluster), own in zip(factors, effects, strict=True)
+        for z, b in zip(terms, own, strict=True)
+    ]
+    return sum(parts[1:], parts[0])
+
+
+def anywhere(mask: Array) -> Array:
+    """As jnp.any, which does not vectorise. Rows are combined first, so it has little left to do."""
+    rows = mask.reshape(math.gcd(mask.size, 16), -1) if mask.ndim == 1 else mask
+    return functools.reduce(jnp.logical_or, rows).any()
 
 
 def scatter_add(values: Array, index: Array, count: int) -> Array:
@@ -50,6 +64,13 @@ def sums(values: Sequence[Array], cluster: Array, count: int) -> list[Array]:
     return [part for pair in pairs for part in (pair.real, pair.imag)] + [total(x) for x in values[2 * len(pairs) :]]
 
 
+def row_sums(rows: Sequence[tuple[Array, Array]], cluster: Array, count: int) -> list[Array]:
+    """As `sums` of two arrays, given a row at a time."""
+    pairs = [lax.complex(*row) for row in rows]
+    total = scatter_add(sum(pairs[1:], pairs[0]), cluster, count)
+    return [total.real, total.imag]
+
+
 def largest(values: Array, cluster: Array, count: int) -> Array:
     """As `sums`, but the maximum of values that are not negative."""
     values = functools.reduce(jnp.maximum, values) if cluster.ndim == 1 else values
@@ -64,7 +85,7 @@ def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Arr
     its own tile needs.
     """
     size = max(len(x) for x in jax.tree.leaves(args) if x.ndim == 1)
-    if tile == size:
+    if tile >= size:
         return kernel(*static, *args)
 
     @jax.jit  # so that finding the shapes does not trace it a second time
@@ -76,6 +97,7 @@ def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Arr
 
     def step(k: Array, out: Any) -> Any:
         write = functools.partial(lax.dynamic_update_slice, start_indices=[k * tile], allow_negative_indices=False)
+        # A last tile that would overhang is moved back, in reading and in writing alike.
         return jax.tree.map(lambda whole, part: write(whole, part), out, one(k * tile))
 
     empty = jax.tree.map(lambda x: jnp.zeros(size, x.dtype), one.eval_shape(n))

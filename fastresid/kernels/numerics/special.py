@@ -145,3 +145,9 @@ def normal_score(log_tail: Array) -> Array:
         ratio = mills(x)
         x += (log(ratio) - 0.5 * x * x - LOG_ROOT_2PI - log_tail) * ratio
     return x
+
+
+def signed_score(is_lower: Array, log_tail: Array) -> Array:
+    """The normal quantile, from the logarithm of the smaller tail."""
+    size = normal_score(log_tail)
+    return jnp.where(is_lower, -size, size)

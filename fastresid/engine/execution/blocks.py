@@ -1,0 +1,188 @@
+"""Sends records to the device a block at a time, and gathers what comes back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fastresid.engine.binding.batch import Unsound
+from fastresid.engine.binding.job import Job
+from fastresid.engine.execution.layout import Block, Layout, plain_blocks, units_of
+from fastresid.io.values.partition import Partition
+from fastresid.kernels import block as kernel
+from fastresid.kernels.block import Extent, Plan, Records, Stage
+from fastresid.kernels.modes import Found, Solver
+from fastresid.kernels.posterior import Factor
+from fastresid.memory import pooled
+
+_CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
+
+
+class Load(NamedTuple):
+    """Records on their way to the device."""
+
+    job: Job
+    records: Records
+    hoist: bool  # whether exp(eta) is safe from overflow
+    limits: tuple[float, float] = (np.nan, np.nan)  # on eta, if the values are taken on trust
+
+
+class Effect(NamedTuple):
+    """One factor as the solver sees it. Clusters are on the last axis."""
+
+    clusters: Partition
+    z: Sequence[np.ndarray | None]
+    root: np.ndarray  # (terms, terms, clusters)
+    start: np.ndarray | None = None  # u, if not zero
+    given: np.ndarray | None = None  # the effects for the last stage to use, if not those that are found
+
+
+class Columns:
+    """A last stage that gives some values for each record, and some flags for each block."""
+
+    by_record = needs_order = True
+
+    def __init__(self, stage: Stage, inputs: Any, columns: int, n: int) -> None:
+        self.stage, self._inputs, self.flags = stage, inputs, list[Any]()
+        self.values = [pooled(n) for _ in range(columns)]
+
+    def inputs(self, block: Block) -> Any:
+        return block.take(self._inputs)
+
+    def collect(self, layout: Layout | None, block: Block, finished: Any) -> None:
+        for whole, part in zip(self.values, finished[0], strict=True):
+            whole[block.records] = part[: block.n]
+        self.flags.append(finished[1])
+
+
+class Sums:
+    """A last stage that gives some sums for each cluster, which are then added up for each of `parts`.
+
+    Every cluster that it is run on must lie within one part.
+    """
+
+    by_record = False
+    needs_order = False  # whether the stage takes the modes to the records in order, and not only in strips
+
+    def __init__(self, stage: Stage, inputs: Any, parts: Partition) -> None:
+        self.stage, self._inputs, self.parts, self.flags = stage, inputs, parts, list[Any]()
+        self._pieces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    @property
+    def clusters(self) -> Partition:
+        """What to cut into strips, when the stage is run without the modes."""
+        return self.parts.in_pieces(_CHUNK)
+
+    def inputs(self, block: Block) -> Any:
+        return block.take(self._inputs)
+
+    def collect(self, layout: Layout | None, block: Block, finished: Any) -> None:
+        assert layout is not None
+        heads = layout.heads[block.clusters[0]]
+        self._pieces[block.records.start] = heads, np.stack([sums[: len(heads)] for sums in finished[0]])
+        self.flags.append(finished[1])
+
+    def by_cluster(self) -> tuple[np.ndarray, np.ndarray]:
+        """The part of each cluster, and its sums as (sums, clusters)."""
+        heads, sums = zip(*(self._pieces[start] for start in sorted(self._pieces)), strict=True)
+        return self.parts.at(np.concatenate(heads)), np.concatenate(sums, axis=1)
+
+    def totals(self) -> np.ndarray:
+        """(sums, parts)."""
+        part, sums = self.by_cluster()
+        if self.parts.count == 1:
+            return sums.sum(axis=1, keepdims=True)
+        return np.stack([np.bincount(part, row, self.parts.count) for row in sums])
+
+
+Finisher = Columns | Sums
+
+
+def _layout(job: Job, factors: list[Partition], units: Partition) -> Layout:
+    size = job.runtime.block_for(units.n)
+    layout = Layout(factors, units, size)
+    if size < job.runtime.block and not layout.is_usual:  # spare a compilation for one more shape
+        return Layout(factors, units, job.runtime.block)
+    return layout
+
+
+def _send(
+    load: Load, layout: Layout | None, block: Block, solver: Solver | None, factors: list[Factor], last: Finisher | None
+) -> list[Found]:
+    job, limits = load.job, np.array(load.limits)
+    counts = np.array([block.n, block.records.start, *(span.start for span in block.clusters)], np.int32)
+    extent = Extent(counts, limits) if layout is None else Extent(counts, limits, *layout.strips(block))
+    width, room = (0, 0) if layout is None else (layout.width, block.shape.clusters[0])
+    plan = Plan(
+        job.family,
+        job.link,
+        load.hoist,
+        job.runtime.tile(block.shape.records),
+        width,
+        room,
+        solver,
+        last and last.stage,
+    )
+    results = job.runtime.call(
+        kernel.run, (plan,), extent, block.take(load.records), factors, last and last.inputs(block)
+    )
+    if results.unsound:
+        raise Unsound
+    if last is not None:
+        last.collect(layout, block, results.finished)
+    return results.factors
+
+
+def finish(load: Load, last: Finisher) -> None:
+    """Runs a last stage alone. If it needs the modes, they are in the load's conditional predictor."""
+    n, runtime = len(load.records.eta), load.job.runtime
+    layout = None
+    if isinstance(last, Sums):
+        clusters = last.clusters
+        layout = _layout(load.job, [clusters], clusters)
+    blocks = plain_blocks(n, runtime.block_for(n)) if layout is None else layout.blocks
+    runtime.map(lambda block: _send(load, layout, block, None, [], last), blocks)
+
+
+def solve(
+    load: Load, effects: Sequence[Effect], groups: Partition, solver: Solver, last: Finisher | None = None
+) -> tuple[list[Found], bool]:
+    """What the solver finds for each factor, and whether the last stage could share the trip.
+
+    Values by record cannot if the records were sorted for it: spreading the modes costs less than sorting all back.
+    Nor can they from an outsize block, which would hold them all at once.
+    """
+
+    def merit(k: int) -> tuple[bool, bool, int]:
+        clusters = effects[k].clusters
+        return clusters.n >= 4 * clusters.count, clusters.grouped, clusters.count
+
+    ranking = sorted(range(len(effects)), key=merit, reverse=True)  # the first is cut into strips
+    effects, runtime = [effects[k] for k in ranking], load.job.runtime
+    partitions = [effect.clusters for effect in effects]
+    layout = _layout(load.job, partitions, units_of(partitions, groups))
+    if last is not None and last.by_record and not (layout.order is None and layout.is_usual):
+        last = None
+    # Elsewhere a start in float32 would not repay its compiling.
+    rough = layout.usual.records == runtime.block and runtime.device.platform == "cpu" and len(effects) == 1
+    solver = solver._replace(rough=rough and solver.task == "climb")
+
+    def factor(block: Block, k: int) -> Factor:
+        effect, of_strips = effects[k], layout.of_strips(block, k)
+        in_order = (last is not None and last.needs_order) or (k > 0 and of_strips is None)
+        root, start, given = (layout.by_cluster(block, k, x) for x in (effect.root, effect.start, effect.given))
+        of_records = layout.of_records(block, k) if in_order else None
+        return Factor(of_strips, of_records, block.take(tuple(effect.z)), root, layout.units(block, k), start, given)
+
+    def run(block: Block) -> list[Found]:
+        found = _send(load, layout, block, solver, [factor(block, k) for k in range(len(effects))], last)
+        sizes = [span.stop - span.start for span in block.clusters]
+        return [Found(*(None if x is None else x[..., :n] for x in own)) for own, n in zip(found, sizes, strict=True)]
+
+    results = []
+    for parts, arranged in zip(zip(*runtime.map(run, layout.blocks), strict=True), layout.factors, strict=True):
+        found = parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *parts)
+        back = None if arranged.order is None else np.argsort(arranged.order)
+        results.append(found if back is None else jax.tree.map(lambda x, back=back: x[..., back], found))
+    return [results[ranking.index(k)] for k in range(len(effects))], last is not None

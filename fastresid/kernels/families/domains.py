@@ -1,0 +1,31 @@
+"""The values that a parameter or an outcome may take."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from fastresid.kernels.numerics.elementary import namespace
+
+
+class Domain(NamedTuple):
+    words: str  # they complete "must be"
+    holds: Callable[[Any], Any]  # for numbers and for NumPy's and JAX's arrays; false for NaN
+
+
+def declare(**parameters: Domain) -> Mapping[str, Domain]:
+    """A family's parameters by name."""
+    return MappingProxyType(parameters)
+
+
+def _is_count(x: Any) -> Any:
+    return (x >= 0) & (x < math.inf) & (namespace(x).floor(x) == x)
+
+
+FINITE = Domain("finite", lambda x: namespace(x).isfinite(x))
+POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
+NOT_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
+COUNT = Domain("a whole number of at least 0", _is_count)
+BINARY = Domain("0 or 1, unless the model names a column of trials", lambda x: (x == 0) | (x == 1))
+PROPORTION = Domain("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
+PROBABILITY = Domain("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
