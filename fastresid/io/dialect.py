@@ -3,17 +3,16 @@
 import collections
 import contextlib
 import csv
-import re
 from typing import NamedTuple
 
 import numpy as np
 
-from fastresid.io.values.spelling import NO_NUMBER, proven_mark
+from fastresid.io.values.numbers import looks_like_number, proven_mark
+from fastresid.io.values.spelling import NO_NUMBER
 
 LINES = 100  # how many are looked at
 BLANKS = " "  # as a delimiter, any run of spaces and tabs
 _DELIMITERS = ("\t", ";", "|", ",", BLANKS)  # a tie goes to the one least likely inside a cell
-_NUMBER = re.compile(r"[+-]?([.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?|inf)|true|false", re.IGNORECASE)
 
 
 class Dialect(NamedTuple):
@@ -70,7 +69,7 @@ def _rows(lines: list[bytes], delimiter: str) -> list[_Row]:
     for found in reader:
         cells = [cell.strip() for cell in found]
         if any(cells):
-            numbers = {k for k, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
+            numbers = {k for k, cell in enumerate(cells) if looks_like_number(cell)}
             words = {k for k, cell in enumerate(cells) if cell not in NO_NUMBER} - numbers
             rows.append(_Row(cells, reader.line_num, numbers, words))
     return rows

@@ -17,6 +17,7 @@ from fastresid.io.fortran import read_fixed
 from fastresid.io.sources import Source, is_path, open_source
 from fastresid.io.stored import Stamp, Stored
 from fastresid.io.values.columns import Role, require_column
+from fastresid.io.values.numbers import FORTRAN_NUMBER, fortran_numbers
 from fastresid.memory import pooled
 from fastresid.threads import in_threads
 
@@ -24,8 +25,6 @@ TABLE = "TABLE NO."  # asked for as a column, it gives the number of titles befo
 MAX_LINE = 1 << 17  # bytes
 _BLOCK = 1 << 21
 _TITLE = TABLE.encode()
-_FORTRAN = re.compile(rb"[+-]?[0-9]?\.([0-9]+)(?:[ED][+-][0-9]{2}|[+-][0-9]{3})")
-_NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"
 _FINAL = -1_000_000_000
 
 
@@ -101,7 +100,7 @@ class NonmemSource(Source):
                 "Name each column in order, with --labels."
             )
         self.names = list(dict.fromkeys(self.labels))  # NONMEM appends DV, PRED, RES and WRES even if they are listed
-        printed = zip(self.labels[::-1], map(_FORTRAN.fullmatch, cells[::-1]), strict=True)
+        printed = zip(self.labels[::-1], map(FORTRAN_NUMBER.fullmatch, cells[::-1]), strict=True)
         self.digits = {name: len(match[1]) + 1 for name, match in printed if match}  # significant ones
 
     def _too_long(self) -> FastresidError:
@@ -134,7 +133,7 @@ class NonmemSource(Source):
     def _check_last(self, line: bytes) -> None:
         """A last line without its line break may end in part of a number, which would read as another number."""
         last = (_fields(line) or [b""])[-1]
-        if self.labels[-1] in self.digits and _is_data(line.strip()) and not _FORTRAN.fullmatch(last):
+        if self.labels[-1] in self.digits and _is_data(line.strip()) and not FORTRAN_NUMBER.fullmatch(last):
             raise FastresidError(f"{self.path} stops in the middle of a line. Check that the run finished.")
 
     def _misshapen(self, line: bytes) -> FastresidError:
@@ -164,19 +163,16 @@ class NonmemSource(Source):
         return csv.read_csv(pa.py_buffer(text), read, parse, convert).rename_columns(columns)
 
     def _numbers(self, name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        cells = pc.ascii_trim_whitespace(cells)
-        with contextlib.suppress(pa.ArrowInvalid):
-            return cells.cast(pa.float64())
-        # Fortran drops the E to make room for a third digit of the exponent, and may write D for it.
-        cells = pc.replace_substring_regex(cells, r"([0-9.])[dD]?([+-][0-9]+)$", r"\1E\2")
-        cells = pc.if_else(pc.is_in(cells, pa.array(["", ".", "NA"])), None, cells)
-        if len(bad := cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER)))):
-            shown = bad.cast(pa.binary())[0].as_py()[:40].decode("ascii", "backslashreplace")
+        numbers, wrong = fortran_numbers(cells)
+        if wrong is not None and wrong.any():
+            shown = (
+                cells.cast(pa.binary())[int(wrong.argmax())].as_py().strip()[:40].decode("ascii", "backslashreplace")
+            )
             raise FastresidError(
                 f"Column {name!r} of {self.path} holds {shown!r}, which is no number. "
                 "Write the table again, with a wider FORMAT if the value overflowed."
             )
-        return cells.cast(pa.float64())
+        return numbers
 
     def _table(self, runs: list[_Run], columns: list[str], tidied: bool = False) -> pa.Table:
         if not runs:
@@ -209,7 +205,7 @@ def open_table(data: Any, description: str, labels: Sequence[str] | None = None,
     if is_path(data) and len(files := list_files([data])) == 1:
         head = _head(files[0])
         rows = [_fields(line[:MAX_LINE]) for line in head[:2]]
-        fortran = any(row and all(map(_FORTRAN.fullmatch, row)) for row in rows)
+        fortran = any(row and all(map(FORTRAN_NUMBER.fullmatch, row)) for row in rows)
         if labels or fortran or (head and head[0].startswith(_TITLE)):
             return NonmemSource(files[0], head, labels, encoding)
     elif labels:

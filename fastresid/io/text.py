@@ -14,7 +14,8 @@ from fastresid.errors import FastresidError
 from fastresid.io.dialect import BLANKS, LINES, UnclearHeader, sniff, squeezed
 from fastresid.io.stored import Stored
 from fastresid.io.values.columns import Role, UnreadableFile, is_number
-from fastresid.io.values.spelling import MISSING, NO_NUMBER, AmbiguousNumber, plain_numbers, typed, with_points, without
+from fastresid.io.values.numbers import AmbiguousNumber, plain_numbers, with_points
+from fastresid.io.values.spelling import MISSING, NO_NUMBER, typed, without
 from fastresid.io.values.twins import Spellings
 from fastresid.threads import in_threads
 

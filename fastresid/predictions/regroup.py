@@ -15,7 +15,7 @@ from fastresid.predictions.matching.keys import describe
 from fastresid.predictions.reading.precision import Precision
 from fastresid.predictions.reading.records import MAX_ROWS, Records
 from fastresid.predictions.reading.rows import Kind
-from fastresid.predictions.reading.values import alike, as_labels, as_numbers, printed_digits
+from fastresid.predictions.reading.values import alike, as_labels, printed_digits, require_numbers
 from fastresid.resources import memory_limit
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _places(simulations: "Simulations", table: pa.Table, rows: Records) -> tuple
     for own, ours in simulations.keys.items():
         column = flat(table[ours])
         if own == rows.roles.get("time") and rows.is_numeric(own) and is_number(column.type):
-            times = [rows.numbers(own)[row], as_numbers(ours, column, simulations.source)]
+            times = [rows.numbers(own)[row], require_numbers(ours, column, simulations.source)]
             digits = printed_digits(simulations.source, ours, column.type)
             precision = rows.precision(own).coarser(Precision(digits) if digits else Precision.of(times[1]))
         else:

@@ -21,7 +21,14 @@ from fastresid.predictions.reading.columns import CENSORING, ENDPOINTS, all_of, 
 from fastresid.predictions.reading.precision import Precision
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import Kind, Rule, is_set
-from fastresid.predictions.reading.values import LARGEST, as_labels, as_numbers, labels_differ, printed_digits, span
+from fastresid.predictions.reading.values import (
+    LARGEST,
+    as_labels,
+    labels_differ,
+    printed_digits,
+    require_numbers,
+    span,
+)
 from fastresid.predictions.regroup import Misaligned, regrouped
 from fastresid.threads import in_threads
 
@@ -94,7 +101,7 @@ class Simulations:
                 self._refuse_censored(table, flag)
             for offset in range(0, len(table), _BATCH) if self._rule.columns else ():
                 piece = table.slice(offset, _BATCH)
-                numbers = {c: as_numbers(c, piece[c], self.source, start + offset) for c in self._rule.columns}
+                numbers = {c: require_numbers(c, piece[c], self.source, start + offset) for c in self._rule.columns}
                 kinds = self._rule.kinds(numbers.__getitem__, len(piece))
                 yield piece.filter(kinds == 0) if kinds.any() else piece
             if not self._rule.columns:
@@ -173,7 +180,7 @@ class Simulations:
         )
 
     def _matrix(self, table: pa.Table, name: str, rows: Records, before: int) -> np.ndarray:
-        values = as_numbers(name, table[name], self.source, before * rows.n).reshape(-1, rows.n)
+        values = require_numbers(name, table[name], self.source, before * rows.n).reshape(-1, rows.n)
         if rows.n > self._observed.n:
             values = values.take(np.flatnonzero(rows.own(rows.kinds) <= Kind.CENSORED.value), axis=1)
         converted = rescaled(values, self._scale, rows.candidate.scale)
@@ -213,7 +220,7 @@ class Simulations:
         """A censored record may have an outcome of 0, like a missed sample. But NONMEM simulates only the first."""
         if self._rule.mdv or (rows.lloq is not None and not rows.marks_censoring):
             name = self.roles["observed"]
-            drawn = is_set(as_numbers(name, table[name].slice(0, rows.n), self.source))
+            drawn = is_set(require_numbers(name, table[name].slice(0, rows.n), self.source))
             remedy = (
                 f"Its residuals are 0 as for a missed sample, yet {self.name} simulates it as an observation. "
                 "Add MDV to the table, or mark censored records with --censored"

@@ -64,6 +64,10 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
+def any_true(flags: pa.ChunkedArray) -> bool:
+    return bool(pc.any(flags).as_py())
+
+
 def decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """A dictionary column as its values."""
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column

@@ -1,81 +1,22 @@
-"""What the cells of a text file mean: missing values, numbers with either decimal mark, and labels."""
+"""What the cells of a text file mean: missing values, and whether a column holds amounts or labels."""
 
-import re
-from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastresid.io.values.columns import Role, is_text
+from fastresid.io.values.columns import Role, any_true, is_text
 
 MISSING = ["", "NA", ".", "NaN", "nan", "#N/A", "<NA>"]
 NO_NUMBER = [*MISSING, "N/A", "n/a", "NULL", "null", "None"]  # the further words could be labels
 NO_LABEL = ["N/A", "n/a", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"]
 TOTALS = ["Total", "TOTAL", "total", "Grand Total", "Sum"]  # what a spreadsheet calls its last row
-_OTHER = {".": ",", ",": "."}
-
-
-def _decimal(mark: str) -> str:
-    return rf"^[+-]?([0-9]+[{mark}][0-9]*|[{mark}][0-9]+)([eE][+-]?[0-9]+)?$"
-
-
-def _grouped(mark: str) -> str:
-    """A number with this decimal mark, and the other between its thousands."""
-    return rf"^[+-]?[1-9][0-9]{{0,2}}([{_OTHER[mark]}][0-9]{{3}})+([{mark}][0-9]*)?$"
-
-
-def _proof(mark: str) -> str:
-    """A number whose decimal mark cannot be a thousands separator."""
-    whole = rf"0?[{mark}][0-9]+|[0-9]{{4,}}[{mark}][0-9]+|[0-9]+[{mark}]([0-9]{{1,2}}|[0-9]{{4,}})"
-    return rf"^[+-]?({whole}|[0-9]+[{mark}][0-9]+[eE][+-]?[0-9]+|[0-9]+([{_OTHER[mark]}][0-9]{{3}})+[{mark}][0-9]+)$"
-
-
-_PROOFS = {mark: re.compile(_proof(mark)) for mark in _OTHER}
-
-
-def proven_mark(cells: Iterable[str]) -> str | None:
-    """The decimal mark that most of these cells prove, if any does."""
-    cells = list(cells)
-    counts = {mark: sum(1 for cell in cells if proof.match(cell)) for mark, proof in _PROOFS.items()}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
-
-
-class AmbiguousNumber(Exception):
-    """Holds a cell such as 1,234 that could be a fraction or over a thousand."""
-
-
-def _any(flags: pa.ChunkedArray) -> bool:
-    return bool(pc.any(flags).as_py())
 
 
 def without(text: pa.ChunkedArray, words: list[str]) -> pa.ChunkedArray:
     """Null in place of these words."""
     found = pc.is_in(text, pa.array(words))
-    return pc.if_else(found, None, text) if _any(found) else text
-
-
-def with_points(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Numbers with a decimal comma get a point. Other cells stay as they are."""
-    if not _any(pc.match_substring(text, ",")):
-        return text
-    return pc.if_else(pc.match_substring_regex(text, _decimal(",")), pc.replace_substring(text, ",", "."), text)
-
-
-def plain_numbers(text: pa.ChunkedArray, proven: str | None, usual: str) -> pa.ChunkedArray:
-    """Numbers with a decimal point and no thousands separators. Other cells stay as they are."""
-    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-    if (proven or usual) == "." and not _any(pc.match_substring(text, ",")):
-        return text
-    proofs = {mark: pc.sum(pc.match_substring_regex(text, _proof(mark))).as_py() or 0 for mark in _OTHER}
-    proven = proven or (max(proofs, key=proofs.__getitem__) if any(proofs.values()) else None)
-    mark = proven or usual
-    grouped = pc.match_substring_regex(text, _grouped(mark))
-    if _any(grouped):
-        if not proven or proofs[_OTHER[mark]]:
-            raise AmbiguousNumber(text.filter(grouped)[0].as_py())
-        text = pc.if_else(grouped, pc.replace_substring(text, _OTHER[mark], ""), text)
-    return with_points(text) if mark == "," else text
+    return pc.if_else(found, None, text) if any_true(found) else text
 
 
 def _cast(text: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | None:
@@ -100,7 +41,7 @@ def short_dates(text: Any) -> Any:
 
 def _in_digits(text: Any) -> Any:
     """Whole numbers that R or Arrow wrote with an exponent, in plain digits."""
-    if not _any(pc.match_substring(text, "e+")):
+    if not any_true(pc.match_substring(text, "e+")):
         return text
     short = pc.match_substring_regex(text, r"^-?[1-9](\.[0-9]{1,15})?e\+(0?[5-9]|1[0-5])$")
     numbers = pc.if_else(short, text, None).cast(pa.float64())
@@ -128,14 +69,14 @@ def _keeps_spelling(text: pa.ChunkedArray, kind: pa.DataType) -> bool:
         text = text.filter(pc.less(text, "1"))
     else:
         text = _in_digits(without_point_zero(pc.unique(text)))
-    return not _any(pc.not_equal(spelt(text.cast(kind)), text))
+    return not any_true(pc.not_equal(spelt(text.cast(kind)), text))
 
 
 def _are_amounts(text: pa.ChunkedArray, role: Role) -> bool:
     """Digits alone, as in a 20-digit id, are a code, and so is a copy of 008.45. But 1.50 and 1e+05 are amounts."""
     if role.is_label or pc.all(pc.utf8_is_digit(text)).as_py():
         return False
-    return role != Role.COPY or not _any(pc.and_(pc.greater_equal(text, "00"), pc.less(text, "0:")))
+    return role != Role.COPY or not any_true(pc.and_(pc.greater_equal(text, "00"), pc.less(text, "0:")))
 
 
 def typed(text: pa.ChunkedArray, role: Role) -> pa.ChunkedArray:

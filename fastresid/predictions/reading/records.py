@@ -28,7 +28,14 @@ from fastresid.predictions.reading.columns import (
 )
 from fastresid.predictions.reading.precision import Precision
 from fastresid.predictions.reading.rows import WORDS, Kind, Rule, is_set
-from fastresid.predictions.reading.values import LARGEST, as_labels, as_numbers, labels_differ, printed_digits, span
+from fastresid.predictions.reading.values import (
+    LARGEST,
+    as_labels,
+    labels_differ,
+    printed_digits,
+    require_numbers,
+    span,
+)
 from fastresid.predictions.reading.zeros import judge_zeros
 
 MAX_ROWS = 1 << 28  # of one table: positions must fit beside the keys in one 64-bit word
@@ -231,7 +238,7 @@ class Records:
 
     def numbers(self, name: str) -> np.ndarray:
         if name not in self._numbers:
-            self._numbers[name] = self.own(as_numbers(name, self._whole(name, Role.NUMBER), self.source))
+            self._numbers[name] = self.own(require_numbers(name, self._whole(name, Role.NUMBER), self.source))
         return self._numbers[name]
 
     def complete(self, name: str) -> np.ndarray:

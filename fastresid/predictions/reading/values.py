@@ -13,28 +13,30 @@ from fastresid.io.nonmem import NonmemSource
 from fastresid.io.sources import Source
 from fastresid.io.values.columns import decoded, is_number, is_text, require_column
 from fastresid.io.values.labels import clean_labels, comparable
-from fastresid.io.values.partition import flat
+from fastresid.io.values.numbers import as_numbers
 
 LARGEST = 1e100  # sums of squares of larger values could overflow
-_NUMBER = r"(?i)^\s*([+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?inf(inity)?|nan)\s*$"
 
 
-def as_numbers(name: str, column: Any, source: Source, start: int = 0) -> np.ndarray:
-    """float64, with NaN for what is missing. A lone dot is missing, as in NONMEM's data sets."""
-    column = decoded(flat(column))
+def require_numbers(name: str, column: Any, source: Source, start: int = 0) -> np.ndarray:
+    """float64, with NaN for what is missing. A lone dot is missing, as in NONMEM's data sets, and a word is refused.
+
+    start: the row of the source where this piece of the column begins.
+    """
+    column = decoded(pa.chunked_array([column]) if isinstance(column, pa.Array) else column)
     if is_text(column.type):
         column = pc.if_else(pc.equal(column, "."), None, column)
-        if (row := pc.index(pc.match_substring_regex(column, _NUMBER), False).as_py()) >= 0:
-            place = source.locate(start + row).removesuffix(f" of {source.description}")
-            raise FastresidError(
-                f"Column {name!r} of {source.description} holds {column[row].as_py()[:40]!r} in "
-                f"{place}, which is no number. Correct it, or leave the cell empty."
-            )
-        column = pc.utf8_trim_whitespace(column)
-    try:
-        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except pa.ArrowException:
-        raise FastresidError(f"Column {name!r} of {source.description} holds {column.type}. Give numbers.") from None
+    values, wrong = as_numbers(column)
+    if wrong is None or not wrong.any():
+        return values
+    if not is_text(column.type):
+        raise FastresidError(f"Column {name!r} of {source.description} holds {column.type}. Give numbers.")
+    row = int(wrong.argmax())
+    place = source.locate(start + row).removesuffix(f" of {source.description}")
+    raise FastresidError(
+        f"Column {name!r} of {source.description} holds {column[row].as_py()[:40]!r} in "
+        f"{place}, which is no number. Correct it, or leave the cell empty."
+    )
 
 
 def as_labels(name: str, column: Any) -> pa.Array:
