@@ -1,11 +1,16 @@
-"""Figures and reports."""
+"""`plot`, which finds a figure by its name among those of every verb."""
 
-from typing import Any
+from __future__ import annotations
 
-from matplotlib.figure import Figure
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from fastresid.errors import choose
-from fastresid.predictions.figures import fits
+from fastresid.errors import FastresidError, choose
+from fastresid.predictions.compare import Comparison, single_fit
+from fastresid.predictions.figures import comparison
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def plot(table: Any, name: str, **options: Any) -> Figure:
@@ -17,8 +22,18 @@ def plot(table: Any, name: str, **options: Any) -> Figure:
     qq, quantiles and binned take the result of `residuals`. They, rootogram and cluster_means also take records with
     `model=`, and then `by`, `estimates` and `seed` as `check` does. `x` names covariates for quantiles.
     """
-    if name in fits.DISPLAYS:
-        return fits.draw_table(name, table, **options)
+    if name in comparison.DISPLAYS:
+        return _draw_fits(name, table, **options)
     from fastresid.glmm.checks import figures as checks  # these need JAX, and the others do not
 
-    return checks.draw_table(choose("plot", name, [*fits.DISPLAYS, *checks.DISPLAYS]), table, **options)
+    return checks.draw_table(choose("plot", name, [*comparison.DISPLAYS, *checks.DISPLAYS]), table, **options)
+
+
+def _draw_fits(name: str, table: Any, target: str | Sequence[str] | None = None, **options: Any) -> Figure:
+    """A display of a single fit, or of a finished comparison."""
+    if not isinstance(table, Comparison):
+        reading = ("scale", "censored", "lloq", "units", "time_units", "encoding")
+        table = single_fit(table, target, **{key: options.pop(key) for key in reading if key in options})
+    elif target is not None:
+        raise FastresidError("A comparison is drawn with the targets that it was made for. Leave target out.")
+    return table.plot(name, **options)

@@ -118,7 +118,7 @@ def test_final_estimates_are_of_the_last_step(written):
     st.integers(5, 200),
 )
 def test_any_block_size_gives_the_printed_values(tmp_path, monkeypatch, tables, separator, block):
-    monkeypatch.setattr(reader, "_BLOCK", block)
+    monkeypatch.setattr(reader, "_PIECE", block)
     path = nonmem(tmp_path / "sim", *({"EVID": np.arange(len(t)), "DV": t} for t in tables), separator=separator)
     found = read(path, reader.TABLE)
     assert found["DV"] == [float(f"{value:.4E}") for table in tables for value in table]

@@ -156,7 +156,7 @@ def test_simulations_in_any_order_are_matched_within_each_replicate(monkeypatch)
     table = pd.read_csv(path)
     ordered = table.sort_values(["REP", "ID", "TIME"])
     assert fr.vpc(observed, {"s": path}).table == fr.vpc(observed, {"s": ordered}).table
-    monkeypatch.setattr("fastresid.predictions.regroup._BATCH", 30)
+    monkeypatch.setattr("fastresid.predictions.regroup._PIECE_ROWS", 30)
     shuffled = table.sample(frac=1, random_state=0)
     assert fr.npde(observed, shuffled).table["npd"] == fr.npde(observed, ordered).table["npd"]
     with refused("REP=4 .* has 11 rows in place of 12"):

@@ -94,7 +94,7 @@ def test_faulty_simulations(change, words):
 
 @given(st.integers(1, 25), st.integers(2, 9), st.integers(1, 60), st.integers(1, 5), st.integers(0, 99))
 def test_any_batch_size_agrees_with_numpy(monkeypatch, n, k, batch, bins, seed):
-    monkeypatch.setattr(simulations, "_BATCH", batch)
+    monkeypatch.setattr(simulations, "_PIECE_ROWS", batch)
     random = np.random.default_rng(seed)
     observed = {"ID": np.arange(n), "TIME": random.integers(0, 9, n), "DV": random.normal(size=n)}
     values = random.normal(size=(k, n))

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fastresid import __version__
 from fastresid.cli import demo, exporter, glmm, nlme, study
 from fastresid.cli.terminal import say
 from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning
+from fastresid.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (*demo.COMMANDS, *glmm.COMMANDS, *nlme.COMMANDS, *study.COMMANDS, *exporter.COMMANDS):

@@ -11,11 +11,11 @@ from typing import Annotated
 
 from typer import Option
 
-from fastresid import __version__
 from fastresid.cli import options as o
 from fastresid.cli.glmm import RATIO_NOTE, DfRule, SummaryTargets, warn_of_status
 from fastresid.cli.terminal import print_notes, print_table, say
 from fastresid.errors import FastresidError, FastresidWarning
+from fastresid.version import __version__
 
 _LOG_SECONDS = 60
 

@@ -1,4 +1,4 @@
-"""NONMEM's tables: blocks of lines are cut at titles and repeated labels, and parsed by Arrow in a few threads."""
+"""NONMEM's tables: runs of lines are cut at titles and repeated labels, and parsed by Arrow in a few threads."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ from fastresid.threads import in_threads
 
 TABLE = "TABLE NO."  # asked for as a column, it gives the number of titles before each row
 MAX_LINE = 1 << 17  # bytes
-_BLOCK = 1 << 21
+_PIECE = 1 << 21
 _TITLE = TABLE.encode()
 _FINAL = -1_000_000_000
 
@@ -52,12 +52,12 @@ def _is_data(line: bytes) -> bool:
     return re.match(rb"[+-]?\.?[0-9]|NaN\b|\*", line) is not None
 
 
-def _find(block: bytes, line: bytes, start: int) -> int:
-    """As `block.find`, but skipping ahead to a letter that no number has: a search for one byte is far faster."""
+def _find(piece: bytes, line: bytes, start: int) -> int:
+    """As `piece.find`, but skipping ahead to a letter that no number has: a search for one byte is far faster."""
     if (rare := re.search(rb"[^-+.,0-9E\s]", line)) is None:
-        return block.find(line, start)
-    at = block.find(rare[0], start)
-    return at if at < 0 else block.find(line, max(start, at - rare.start()))
+        return piece.find(line, start)
+    at = piece.find(rare[0], start)
+    return at if at < 0 else piece.find(line, max(start, at - rare.start()))
 
 
 def _without_blanks(text: bytes | memoryview) -> bytes:
@@ -106,28 +106,28 @@ class NonmemSource(Source):
     def _too_long(self) -> FastresidError:
         return FastresidError(f"{self.path} has a line of over {MAX_LINE:,} bytes. Check that it is a NONMEM table.")
 
-    def _blocks(self) -> Iterator[list[_Run]]:
+    def _pieces(self) -> Iterator[list[_Run]]:
         table = 0
         with _open(self.path) as stream:
             rest = stream.read(3).removeprefix(b"\xef\xbb\xbf")
-            while (more := stream.read(_BLOCK)) or rest.strip():
+            while (more := stream.read(_PIECE)) or rest.strip():
                 if not more:
                     self._check_last(rest)
-                block = rest + (more or b"\n")
-                end = block.rfind(b"\n") + 1
-                if len(rest := block[end:]) > MAX_LINE:
+                piece = rest + (more or b"\n")
+                end = piece.rfind(b"\n") + 1
+                if len(rest := piece[end:]) > MAX_LINE:
                     raise self._too_long()
-                runs, start, view = [], 0, memoryview(block)
-                ahead = {line: _find(block, line, 0) for line in (_TITLE, self._label_line) if line}
+                runs, start, view = [], 0, memoryview(piece)
+                ahead = {line: _find(piece, line, 0) for line in (_TITLE, self._label_line) if line}
                 while found := [(at, line) for line, at in ahead.items() if 0 <= at < end]:
                     at, line = min(found)
-                    runs.append(_Run(view[start : block.rfind(b"\n", 0, at) + 1], table))
-                    after = block.index(b"\n", at) + 1
-                    whole = block[block.rfind(b"\n", 0, at) + 1 : after].strip()
+                    runs.append(_Run(view[start : piece.rfind(b"\n", 0, at) + 1], table))
+                    after = piece.index(b"\n", at) + 1
+                    whole = piece[piece.rfind(b"\n", 0, at) + 1 : after].strip()
                     if not (whole.startswith(_TITLE) or whole == self._label_line):
                         raise self._misshapen(whole)
                     start, table = after, table + (line == _TITLE)
-                    ahead = {line: _find(block, line, start) if 0 <= at < start else at for line, at in ahead.items()}
+                    ahead = {line: _find(piece, line, start) if 0 <= at < start else at for line, at in ahead.items()}
                 yield [run for run in (*runs, _Run(view[start:end], table)) if len(run.text)]
 
     def _check_last(self, line: bytes) -> None:
@@ -195,7 +195,7 @@ class NonmemSource(Source):
     def tables(self, wanted: Mapping[str, Role]) -> Iterator[pa.Table]:
         actual = {name: name if name == TABLE else require_column(name, self.names, self.path) for name in wanted}
         columns = [name for name in self.names if name in actual.values() and name != TABLE] or self.names[:1]
-        for table in in_threads(lambda runs: self._table(runs, columns), self._blocks()):
+        for table in in_threads(lambda runs: self._table(runs, columns), self._pieces()):
             self._stamp.refuse_if_changed()
             yield pa.table({name: table[column] for name, column in actual.items()})
 

@@ -7,11 +7,13 @@ from fastresid.errors import FastresidError
 
 _INTERCEPTS = ("1", "(Intercept)")
 _MAX_LENGTH = 2000
-# A level runs to the first bracket that ends its part, so it may hold colons and brackets, as R's cut() labels do.
-_PART = re.compile(r"([^:\[\]]+)(?:\[(.*?)\]\s*)?(?::(?=.)|\Z)", re.DOTALL)
+# A level runs to the first bracket before a colon or the end, so it may hold colons and brackets, as R's cut() writes.
+_VARIABLE = re.compile(r"([^:\[\]]+)(?:\[(.*?)\]\s*)?(?::(?=.)|\Z)", re.DOTALL)
 
 
 class Variable(NamedTuple):
+    """A numeric column, or the indicator of one level of a factor."""
+
     column: str
     level: str | None = None
 
@@ -26,14 +28,14 @@ def parse_term(text: object) -> Term:
     )
     if not isinstance(text, str) or not 0 < len(text.strip()) <= _MAX_LENGTH:
         raise refusal
-    parts, position = [], 0
+    variables, position = [], 0
     while position < len(text):
-        match = _PART.match(text, position)
+        match = _VARIABLE.match(text, position)
         if not match or not match[1].strip():
             raise refusal
-        parts.append(Variable(match[1].strip(), match[2]))
+        variables.append(Variable(match[1].strip(), match[2]))
         position = match.end()
-    return tuple(part for part in parts if part.level is not None or part.column not in _INTERCEPTS)
+    return tuple(variable for variable in variables if variable.level is not None or variable.column not in _INTERCEPTS)
 
 
 def term_name(term: Term) -> str:

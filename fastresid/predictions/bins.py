@@ -11,7 +11,7 @@ from fastresid.io.values.partition import Partition, stable_order
 from fastresid.predictions.reading.candidate import finite
 from fastresid.resources import whole_number
 
-MAX_BINS, MAX_CELLS = 200, 2000
+MAX_BINS, _MAX_OVER_STRATA = 200, 2000
 _MOST_TIMES = 15  # that get a bin each
 
 
@@ -60,7 +60,7 @@ def percentiles_of_sorted(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
         return low + (high - low) * (position % 1)
 
 
-class Cells:
+class StratumBins:
     """The records within the edges, by stratum and bin. A bin holds its left edge, and the last its right edge too."""
 
     def __init__(self, x: np.ndarray, edges: np.ndarray, labels: Mapping[str, pa.Array], has_endpoint: bool) -> None:
@@ -72,9 +72,9 @@ class Cells:
         strata, bins = Partition.of(list(labels.values()), len(inside)), len(edges) - 1
         own_bin = np.minimum(np.searchsorted(edges, self.x, "right") - 1, bins - 1)
         codes, self.of_record, self.sizes = np.unique(strata.codes.astype(int) * bins + own_bin, False, True, True)
-        if len(codes) > MAX_CELLS:
+        if len(codes) > _MAX_OVER_STRATA:
             raise FastresidError(
-                f"The strata and bins make {len(codes):,} cells, over the limit of {MAX_CELLS:,}. "
+                f"The strata and bins make {len(codes):,} cells, over the limit of {_MAX_OVER_STRATA:,}. "
                 "Stratify by columns with fewer values."
             )
         self.count, (self.stratum, self.bin) = len(codes), np.divmod(codes, bins)
@@ -83,11 +83,11 @@ class Cells:
         self.middle = self.medians(x)
 
     def percentiles(self, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """From rows with a value for each observation, an array by row, share and cell."""
+        """From rows with a value for each observation, an array by row, share and bin."""
         grouped = np.split(values.take(self._order, axis=-1), self._starts[1:], axis=-1)
-        for cell in grouped:
-            cell.sort(axis=-1)
-        return np.stack([percentiles_of_sorted(cell, shares) for cell in grouped], axis=-1)
+        for one_bin in grouped:
+            one_bin.sort(axis=-1)
+        return np.stack([percentiles_of_sorted(one_bin, shares) for one_bin in grouped], axis=-1)
 
     def medians(self, values: np.ndarray) -> np.ndarray:
         return self.percentiles(values, np.array([0.5]))[0]

@@ -15,15 +15,16 @@ from fastresid.io.nonmem import open_table
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
 from fastresid.predictions import scores
-from fastresid.predictions.block import Block, by_endpoint, pick_endpoint, rescaled
+from fastresid.predictions.endpoints import EndpointFits, by_endpoint, pick_endpoint, rescaled
+from fastresid.predictions.figures import comparison
 from fastresid.predictions.matching.keys import Key, endpoint_columns
 from fastresid.predictions.matching.match import check_agreement, match_records, names_in
 from fastresid.predictions.normalised import has_error_model, normalised
 from fastresid.predictions.reading.candidate import SCALES, Candidate, candidate, named, table_name
 from fastresid.predictions.reading.columns import MEANINGS, TARGETS, targets_in
-from fastresid.predictions.reading.records import Records, check_censoring, holder_of
+from fastresid.predictions.reading.records import Records, check_censoring, holder_of, refuse_doubts
 from fastresid.predictions.reading.repeats import refuse_hidden_endpoints
-from fastresid.predictions.reading.zeros import refuse_doubts, refuse_possible_doses
+from fastresid.predictions.reading.zeros import refuse_possible_doses
 from fastresid.predictions.tables import beside, stacked
 
 if TYPE_CHECKING:
@@ -75,7 +76,10 @@ def _read(
 ) -> list[Records]:
     if not [choose("target", name, TARGETS) for name in targets]:
         raise FastresidError("Name a target: population or individual, or for a GLMM conditional, typical or marginal.")
-    tables = [Records(name, candidate, targets, censored, lloq, encoding) for name, candidate in given.items()]
+    tables = [
+        Records(name, candidate, targets, censored=censored, lloq=lloq, encoding=encoding)
+        for name, candidate in given.items()
+    ]
     check_censoring(tables, censored, lloq)
     return tables
 
@@ -122,56 +126,65 @@ class Comparison:
         for table, dropped in zip(matched.common, matched.dropped, strict=True):
             refuse_doubts(table, dropped)
         refuse_hidden_endpoints(tables, self._endpoints)
-        self.blocks = [
-            Block([t.take(index) for t in matched.common], targets, scale, label, self._endpoints, units, time_units)
+        self._fits = [
+            EndpointFits(
+                [t.take(index) for t in matched.common], targets, scale, label, self._endpoints, units, time_units
+            )
             for label, index in by_endpoint(matched.common, self._endpoints)
         ]
-        self._sums = [scores.sums_by(block, block.subjects) for block in self.blocks]
+        self._sums = [scores.sums_by(fits, fits.subjects) for fits in self._fits]
         self._rows = [
-            scores.summary_rows(b, s, self._n_dropped(b)) for b, s in zip(self.blocks, self._sums, strict=True)
+            scores.summary_rows(fits, sums, self._n_dropped(fits))
+            for fits, sums in zip(self._fits, self._sums, strict=True)
         ]
         self.summary = pa.Table.from_pylist([row for rows in self._rows for row in rows])
         if any(has_error_model(table.candidate) for table in tables):
             _ = self.normalised  # a faulty error model is refused now
 
-    def _n_dropped(self, block: Block) -> dict[str, int]:
+    def _n_dropped(self, fits: EndpointFits) -> dict[str, int]:
         """Of this endpoint, where the candidate can tell its endpoints apart."""
         return {
-            t.name: pc.equal(label_text(t.labels(column)), block.endpoint).true_count if column else t.n
+            t.name: pc.equal(label_text(t.labels(column)), fits.endpoint).true_count if column else t.n
             for t, column in zip(self._matched.dropped, self._endpoints, strict=True)
         }
 
     @functools.cached_property
     def differences(self) -> pa.Table:
         """Paired differences in mean squared and absolute error, with standard errors clustered by subject."""
-        pairs = zip(self.blocks, self._sums, strict=True)
+        pairs = zip(self._fits, self._sums, strict=True)
         return pa.Table.from_pylist([row for pair in pairs for row in scores.difference_rows(*pair)])
 
     @functools.cached_property
     def subjects(self) -> pa.Table:
         """The measures of each subject."""
-        pairs = [(b, sums) for b, sums in zip(self.blocks, self._sums, strict=True) if b.subject_table]
+        pairs = [(fits, sums) for fits, sums in zip(self._fits, self._sums, strict=True) if fits.subject_table]
         return stacked(
-            [t for b, s in pairs for t in scores.part_tables(b, s, b.subjects, {"subject": b.subject_labels})]
+            [
+                t
+                for fits, sums in pairs
+                for t in scores.part_tables(fits, sums, fits.subjects, {"subject": fits.subject_labels})
+            ]
         )
 
     @functools.cached_property
     def strata(self) -> pa.Table:
         """The measures of each stratum."""
         tables = []
-        for block in self.blocks if self._strata else ():
-            labels = {name: holder_of(name, block.tables).labels(name) for name in self._strata}
-            parts = Partition.of(list(labels.values()), block.n)
-            tables += scores.part_tables(block, scores.sums_by(block, parts), parts, labels)
+        for fits in self._fits if self._strata else ():
+            labels = {name: holder_of(name, fits.tables).labels(name) for name in self._strata}
+            parts = Partition.of(list(labels.values()), fits.n)
+            tables += scores.part_tables(fits, scores.sums_by(fits, parts), parts, labels)
         return stacked(tables)
 
     @functools.cached_property
     def normalised(self) -> pa.Table:
         """Each model's own normalised residuals, described and not ranked."""
         rows = []
-        for block, target, table in ((b, target, t) for b in self.blocks for target in b.targets for t in b.tables):
+        for fits, target, table in (
+            (fits, target, t) for fits in self._fits for target in fits.targets for t in fits.tables
+        ):
             if (own := normalised(table, target)) and len(values := own.values[~np.isnan(own.values)]):
-                row = {k: v for k, v in scores.heading(block, target, table.name).items() if k != "scale"}
+                row = {k: v for k, v in scores.heading(fits, target, table.name).items() if k != "scale"}
                 rms = float(np.sqrt(np.mean(np.square(values))))
                 row |= {"definition": own.definition, "n_records": len(values), "mean": values.mean(), "rms": rms}
                 # An imported residual may not have been divided by its SD, and then 1 - RMS would mean nothing.
@@ -197,7 +210,9 @@ class Comparison:
     @functools.cached_property
     def records(self) -> pa.Table:
         """One row for each candidate and compared record."""
-        return stacked([self._record_table(k, t, b.observed, {}) for b in self.blocks for k, t in enumerate(b.tables)])
+        return stacked(
+            [self._record_table(k, t, fits.observed, {}) for fits in self._fits for k, t in enumerate(fits.tables)]
+        )
 
     @functools.cached_property
     def dropped(self) -> pa.Table:
@@ -224,12 +239,12 @@ class Comparison:
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         """What was held constant."""
-        first = self.blocks[0]
+        first = self._fits[0]
         matched = f", the same for every candidate, matched on {self._key.words}" if self._key else ""
         subjects = "not identified, so records count as independent"
         if first.subject_table:
             table = self._matched.common[first.tables.index(first.subject_table)]
-            count = first.subjects.count if len(self.blocks) == 1 else Partition.of([table.subjects()], table.n).count
+            count = first.subjects.count if len(self._fits) == 1 else Partition.of([table.subjects()], table.n).count
             subjects = f"{count:,}, by column {':'.join(name.strip() for name in table.subject_columns)}"
         targets, units = [], f", in {first.units}" if first.units else ""
         for target in self.targets:
@@ -249,7 +264,7 @@ class Comparison:
         for table, common, column in zip(self._tables, self._matched.common, self._endpoints, strict=True):
             if column and common.n < table.n:
                 seen |= dict.fromkeys(label_text(table.labels(column).unique().drop_null()).to_pylist())
-        return [label for label in seen if all(label != block.endpoint for block in self.blocks)]
+        return [label for label in seen if all(label != fits.endpoint for fits in self._fits)]
 
     @functools.cached_property
     def notes(self) -> list[str]:
@@ -274,7 +289,7 @@ class Comparison:
 
     def shown(self) -> dict[str, pa.Table]:
         """The tables that a reader is shown, under their headings."""
-        clustered = "clustered by subject" if self.blocks[0].subject_table else "of independent records"
+        clustered = "clustered by subject" if self._fits[0].subject_table else "of independent records"
         return {
             "Summary (the subject_ columns weight each subject equally)": self.summary,
             f"Paired differences, model minus reference, with standard errors {clustered}": self.differences,
@@ -285,18 +300,22 @@ class Comparison:
 
     def plot(self, name: str, *, endpoint: object = None, **options: Any) -> "Figure":
         """A figure with a column for each candidate: residuals, observed, clusters, individuals or normalised."""
-        from fastresid.predictions.figures import fits
-
-        block = self.blocks[pick_endpoint([block.endpoint for block in self.blocks], endpoint)]
-        return fits.draw(block, name, **options)
+        fits = self._fits[pick_endpoint([fits.endpoint for fits in self._fits], endpoint)]
+        return comparison.draw(fits, name, **options)
 
     def report(
         self, path: str | os.PathLike[str], covariates: str | Sequence[str] | None = None, **options: Any
     ) -> None:
         """Write one self-contained HTML page. Other options go to the individual fits."""
-        from fastresid.predictions.figures.pages import comparison_page
-
-        comparison_page(self, path, names(covariates), **options)
+        comparison.write_page(
+            path,
+            self._fits,
+            facts=self.facts,
+            tables=self.shown(),
+            notes=self.notes,
+            covariates=names(covariates),
+            options=options,
+        )
 
     def __repr__(self) -> str:
         rows = (f"\n  {r['model']}, {r['target']}: RMSE {r['rmse']:.6g}" for r in self.summary.to_pylist())

@@ -17,7 +17,8 @@ from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.npde import ranks
 from fastresid.memory import pooled
-from fastresid.predictions.block import by_endpoint, pick_endpoint
+from fastresid.predictions.endpoints import by_endpoint, pick_endpoint
+from fastresid.predictions.figures import npde as figures
 from fastresid.predictions.matching.keys import Key, endpoint_columns
 from fastresid.predictions.normality import normality_tests
 from fastresid.predictions.observed import read_observed, reading_notes
@@ -74,7 +75,7 @@ def npde(
     )
     # All replicates of a subject are needed at once, so the outcomes, and nothing else, stay in memory.
     most = int(min(memory_limit() / 3 / 8 / records.n, 1_000_000))
-    pieces, outcome = simulations.reduce(lambda batch: batch.outcome, most=most), records.outcome()
+    pieces, outcome = simulations.reduce(lambda replicates: replicates.outcome, most=most), records.outcome()
     if simulations.count > 1 and all(np.all(replicate == pieces[0][0]) for piece in pieces for replicate in piece):
         raise simulations.unvarying()
     if limits is not None:
@@ -173,8 +174,8 @@ class Npde:
         self.replicates = count = simulations.count
         self.units, self.time_units, self._below, self._singular = units, time_units, whitened_below, singular
         (endpoint,) = endpoint_columns([records])
-        self._parts = dict(by_endpoint([records], [endpoint]))
-        self.endpoints, time = list(self._parts), records.roles.get("time")
+        self._rows = dict(by_endpoint([records], [endpoint]))
+        self.endpoints, time = list(self._rows), records.roles.get("time")
         self.time = records.numbers(time) if time and records.is_numeric(time) else None
         keys = {
             c: records.labels(c)
@@ -221,7 +222,7 @@ class Npde:
     def tests(self) -> pa.Table:
         """Of each endpoint's NPDE: mean 0, variance 1, normal shape, and the three together."""
         rows, values = [], self.table["npde"].to_numpy()
-        for endpoint, own in self._parts.items():
+        for endpoint, own in self._rows.items():
             used = np.flatnonzero(~self._singular) if own is None else own[~self._singular[own]]
             if self._censored[used].all():  # draws from the model would pass any test of it
                 used = used[:0]
@@ -229,18 +230,18 @@ class Npde:
             rows += [({} if endpoint is None else {"endpoint": endpoint}) | row for row in found]
         return pa.Table.from_pylist(rows)
 
+    @property
+    def _values(self) -> figures.NpdeValues:
+        return figures.NpdeValues(self.table, self.time, self._rows, units=self.units, time_units=self.time_units)
+
     def plot(self, name: str = "time", *, kind: str = "npde", endpoint: object = None) -> "Figure":
         """NPDE or NPD against time or prediction, or their distribution."""
-        from fastresid.predictions.figures import predictive
-
         label = self.endpoints[pick_endpoint(self.endpoints, endpoint)]
-        return predictive.npde(self, name, label, self._parts[label], kind)
+        return figures.draw(self._values, name, label, kind=kind)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page."""
-        from fastresid.predictions.figures.pages import npde_page
-
-        npde_page(self, path)
+        figures.write_page(path, self._values, facts=self.facts, tests=self.tests, notes=self.notes)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table.__arrow_c_stream__(requested_schema)

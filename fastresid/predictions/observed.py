@@ -7,16 +7,18 @@ import numpy as np
 
 from fastresid.errors import FastresidError
 from fastresid.predictions.reading.candidate import candidate, table_name
-from fastresid.predictions.reading.records import Records, check_censoring
+from fastresid.predictions.reading.records import Records, check_censoring, refuse_doubts
 from fastresid.predictions.reading.rows import Kind
-from fastresid.predictions.reading.zeros import refuse_doubts, refuse_possible_doses
+from fastresid.predictions.reading.zeros import refuse_possible_doses
 
 
 def read_observed(
     table: Any, censored: str | None, lloq: float | str | None, encoding: str | None
 ) -> tuple[Records, np.ndarray | None]:
     """The observations, and each one's limit of quantification. Censoring that no limit explains is refused."""
-    records = Records(table_name(table, "the observed table"), candidate(table), (), censored, lloq, encoding)
+    records = Records(
+        table_name(table, "the observed table"), candidate(table), censored=censored, lloq=lloq, encoding=encoding
+    )
     check_censoring([records], censored, lloq)
     if "trials" in records.roles:
         raise FastresidError(f"{records.name} holds the residuals of a binomial GLMM. Use `check` on its records.")
@@ -44,7 +46,7 @@ def read_observed(
 def _refuse_unknown_records(records: Records) -> None:
     """A comparison can do without a row that may be censored. A predictive check would be biased by its absence."""
     refuse_possible_doses([records])
-    if not (records.rule.mdv and (records.marks_censoring or records.lloq is not None)):
+    if not (records.markers.mdv and (records.marks_censoring or records.lloq is not None)):
         refuse_doubts(records)
     if not records.marks_censoring and len(rows := np.flatnonzero(records.kinds == Kind.NO_RESIDUAL.value)):
         raise FastresidError(

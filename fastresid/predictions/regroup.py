@@ -1,31 +1,36 @@
 """Puts a simulation whose rows are in another order into that of its replicates and of the observed rows."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fastresid.errors import FastresidError
+from fastresid.io.sources import Source
 from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition, flat, stable_order
-from fastresid.predictions.matching.join import Keys, partners
+from fastresid.predictions.matching.join import SortKeys, partners
 from fastresid.predictions.matching.keys import describe
 from fastresid.predictions.reading.precision import Precision
-from fastresid.predictions.reading.records import MAX_ROWS, Records
+from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import Kind
+from fastresid.predictions.reading.selection import MAX_ROWS
 from fastresid.predictions.reading.values import alike, as_labels, printed_digits, require_numbers
 from fastresid.resources import memory_limit
 
-if TYPE_CHECKING:
-    from fastresid.predictions.simulations import Simulations
-
-_BATCH = 1 << 18  # rows, or one replicate if that has more
+_PIECE_ROWS = 1 << 18  # rows, or one replicate if that has more
 
 
 class Misaligned(FastresidError):
     """Simulated rows that do not repeat the observed ones. Without a message, it confirms an earlier one."""
+
+
+class SimulatedTable(NamedTuple):
+    name: str
+    source: Source
+    keys: Mapping[str, str]  # the columns that align the rows: from the observed table's name to this table's
 
 
 def _held(name: str, pieces: Iterator[pa.Table], mark: str) -> pa.Table:
@@ -41,7 +46,7 @@ def _held(name: str, pieces: Iterator[pa.Table], mark: str) -> pa.Table:
     return pa.concat_tables(held).combine_chunks()
 
 
-def _places(simulations: "Simulations", table: pa.Table, rows: Records) -> tuple[np.ndarray, bool]:
+def _places(simulations: SimulatedTable, table: pa.Table, rows: Records) -> tuple[np.ndarray, bool]:
     """Where a table of whole replicates has each observed row of each, or -1; and whether the keys are unique."""
     n = len(table)
     replicate, row = np.divmod(np.arange(n), rows.n)
@@ -57,14 +62,14 @@ def _places(simulations: "Simulations", table: pa.Table, rows: Records) -> tuple
     # A missing time pairs with another missing one.
     labels.append(pa.array(np.concatenate([~np.isfinite(time) for time in times]).view(np.uint8)))
     groups = np.split(Partition.of(labels, 2 * n).codes, 2)
-    wanted, found = (Keys(g, np.where(np.isfinite(t), t, 0.0)) for g, t in zip(groups, times, strict=True))
+    wanted, found = (SortKeys(g, np.where(np.isfinite(t), t, 0.0)) for g, t in zip(groups, times, strict=True))
     used = np.flatnonzero(rows.own(rows.kinds) <= Kind.CENSORED.value)
     unique = Partition.of([pa.array(part[used]) for part in wanted], len(used)).count == len(used)
     return partners(wanted, found, precision), unique
 
 
 def regrouped(
-    simulations: "Simulations", pieces: Iterator[pa.Table], mark: str, layouts: Mapping[int, Records]
+    simulations: SimulatedTable, pieces: Iterator[pa.Table], mark: str, layouts: Mapping[int, Records]
 ) -> Iterator[pa.Table]:
     """Whole replicates, as told apart by the column `mark`. layouts: the rows that one may hold, by their number."""
     name, table = simulations.name, _held(simulations.name, pieces, mark)
@@ -79,10 +84,10 @@ def regrouped(
     size = int(parts.sizes[0]) if parts.sizes[0] in layouts else min(layouts)
     if (odd := parts.sizes != size).any():
         raise refusal(int(np.argmax(odd)), f"has {parts.sizes[np.argmax(odd)]:,} rows in place of {size:,}")
-    rows, order, step = layouts[size], stable_order(parts.codes), max(_BATCH // size, 1) * size
+    rows, order, step = layouts[size], stable_order(parts.codes), max(_PIECE_ROWS // size, 1) * size
     for start in range(0, len(table), step):
-        batch = table.take(order[start : start + step])
-        places, unique = _places(simulations, batch, rows)
+        piece = table.take(order[start : start + step])
+        places, unique = _places(simulations, piece, rows)
         if places.min() < 0:
             replicate, k = divmod(start + int(np.argmin(places)), size)
             raise refusal(replicate, f"lacks {describe(rows, list(simulations.keys), k)}")
@@ -91,4 +96,4 @@ def regrouped(
                 f"{name} is not in the order of {rows.name}, and {', '.join(simulations.keys)} cannot tell all records "
                 "apart. Sort it as the observed table, or name columns that identify a record with --key."
             )
-        yield batch.take(places)
+        yield piece.take(places)

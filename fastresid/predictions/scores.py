@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.io.values.partition import Partition
-from fastresid.predictions.block import Block
+from fastresid.predictions.endpoints import EndpointFits
 from fastresid.predictions.tables import beside
 from fastresid.threads import in_threads
 
@@ -16,58 +16,58 @@ Sums = dict[tuple[str, str], np.ndarray]  # by target and model: squared, absolu
 MEASURES = ("rmse", "mae", "mean_resid")
 
 
-def sums_by(block: Block, parts: Partition) -> Sums:
+def sums_by(fits: EndpointFits, parts: Partition) -> Sums:
     def add(pair: tuple[str, str]) -> np.ndarray:
-        residual = block.residual(*pair)
+        residual = fits.residual(*pair)
         plain = parts.sum(residual)
         absolute = parts.sum(np.abs(residual, out=residual))
         return np.stack([parts.sum(np.square(residual, out=residual)), absolute, plain])
 
-    return dict(zip(block.predicted, in_threads(add, block.predicted), strict=True))
+    return dict(zip(fits.predicted, in_threads(add, fits.predicted), strict=True))
 
 
 def measures(means: np.ndarray, prefix: str = "") -> dict[str, Any]:
     return {prefix + name: value for name, value in zip(MEASURES, (np.sqrt(means[0]), *means[1:]), strict=True)}
 
 
-def heading(block: Block, target: str, model: str) -> dict[str, Any]:
-    endpoint = {} if block.endpoint is None else {"endpoint": block.endpoint}
-    return {"model": model, "target": target, **endpoint, "scale": block.scale}
+def heading(fits: EndpointFits, target: str, model: str) -> dict[str, Any]:
+    endpoint = {} if fits.endpoint is None else {"endpoint": fits.endpoint}
+    return {"model": model, "target": target, **endpoint, "scale": fits.scale}
 
 
-def summary_rows(block: Block, sums: Sums, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
-    rows, known = [], block.subject_table is not None
+def summary_rows(fits: EndpointFits, sums: Sums, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
+    rows, known = [], fits.subject_table is not None
     for (target, model), totals in sums.items():
-        counts = {"n_records": block.n, "n_dropped": dropped[model]}
-        row = heading(block, target, model) | counts | measures(totals.sum(axis=1) / block.n)
+        counts = {"n_records": fits.n, "n_dropped": dropped[model]}
+        row = heading(fits, target, model) | counts | measures(totals.sum(axis=1) / fits.n)
         if known:
-            equally = measures((totals / block.subjects.sizes).mean(axis=1), "subject_")
-            row |= {"n_subjects": block.subjects.count} | equally
+            equally = measures((totals / fits.subjects.sizes).mean(axis=1), "subject_")
+            row |= {"n_subjects": fits.subjects.count} | equally
         rows.append(row)
     return rows
 
 
-def part_tables(block: Block, sums: Sums, parts: Partition, labels: Mapping[str, pa.Array]) -> list[pa.Table]:
+def part_tables(fits: EndpointFits, sums: Sums, parts: Partition, labels: Mapping[str, pa.Array]) -> list[pa.Table]:
     """One row for each subject or stratum."""
     first = {name: values.take(parts.first) for name, values in labels.items()}
     return [
-        beside(heading(block, *pair), parts.count, first, {"n_records": parts.sizes} | measures(totals / parts.sizes))
+        beside(heading(fits, *pair), parts.count, first, {"n_records": parts.sizes} | measures(totals / parts.sizes))
         for pair, totals in sums.items()
     ]
 
 
-def difference_rows(block: Block, sums: Sums) -> list[dict[str, Any]]:
+def difference_rows(fits: EndpointFits, sums: Sums) -> list[dict[str, Any]]:
     """Model minus reference, with the sandwich standard error of a mean over G independent subjects.
 
     Its square is G / (G - 1) * sum((D_g - n_g * mean)²) / n², where D_g is subject g's total difference.
     """
-    rows, sizes, count = [], block.subjects.sizes, block.subjects.count
-    for target, (reference, model) in itertools.product(block.targets, itertools.combinations(block.names, 2)):
-        row = {"model": model, "reference": reference} | heading(block, target, model)
+    rows, sizes, count = [], fits.subjects.sizes, fits.subjects.count
+    for target, (reference, model) in itertools.product(fits.targets, itertools.combinations(fits.names, 2)):
+        row = {"model": model, "reference": reference} | heading(fits, target, model)
         for k, name in enumerate(("mse", "mae")):
             totals = sums[target, model][k] - sums[target, reference][k]
-            mean = totals.sum() / block.n
-            deviations = (totals - sizes * mean) / block.n
+            mean = totals.sum() / fits.n
+            deviations = (totals - sizes * mean) / fits.n
             error = np.sqrt(count / (count - 1)) * np.hypot.reduce(deviations) if count > 1 else None
             row |= {f"{name}_difference": mean, f"{name}_se": error}
         rows.append(row)

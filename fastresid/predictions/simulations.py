@@ -1,4 +1,4 @@
-"""Reads a simulation table in batches of whole replicates, each checked against the observed rows."""
+"""Reads a simulation table in pieces of whole replicates, each checked against the observed rows."""
 
 import contextlib
 import itertools
@@ -14,13 +14,13 @@ from fastresid.io.nonmem import TABLE, NonmemSource, open_table
 from fastresid.io.values.columns import Reread, Role, is_number, require_column
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition, changes, flat
-from fastresid.predictions.block import rescaled
+from fastresid.predictions.endpoints import rescaled
 from fastresid.predictions.matching.keys import describe
 from fastresid.predictions.reading.candidate import Candidate
 from fastresid.predictions.reading.columns import CENSORING, ENDPOINTS, all_of, find_roles, first_of
 from fastresid.predictions.reading.precision import Precision
 from fastresid.predictions.reading.records import Records
-from fastresid.predictions.reading.rows import Kind, Rule, is_set
+from fastresid.predictions.reading.rows import Kind, Markers, is_set
 from fastresid.predictions.reading.values import (
     LARGEST,
     as_labels,
@@ -29,14 +29,14 @@ from fastresid.predictions.reading.values import (
     require_numbers,
     span,
 )
-from fastresid.predictions.regroup import Misaligned, regrouped
+from fastresid.predictions.regroup import Misaligned, SimulatedTable, regrouped
 from fastresid.threads import in_threads
 
 R = TypeVar("R")
-_BATCH = 1 << 18  # rows, or one replicate if that has more
+_PIECE_ROWS = 1 << 18  # or one replicate if that has more
 
 
-class Batch(NamedTuple):
+class Replicates(NamedTuple):
     """Whole replicates, a row each, with a column for each observation."""
 
     outcome: np.ndarray
@@ -55,7 +55,7 @@ class Simulations:
         self.name, self._scale, self._observed = name, candidate.scale, observed
         self.source = source = open_table(candidate.data, f"the table {name!r}", candidate.labels, encoding)
         self.roles = roles = find_roles(source, candidate.columns, simulates=observed.roles["observed"])
-        self._rule = Rule(source, simulated=True)
+        self._markers = Markers(source, simulated=True)
         titled = isinstance(source, NonmemSource) and source.titled
         self._mark = roles.get("replicate", TABLE if titled else None)
         self.keys = self._shared_keys(key)  # the observed table's name for each, and ours
@@ -89,7 +89,7 @@ class Simulations:
 
     def _pieces(self, predictions: bool) -> Iterator[pa.Table]:
         """The rows that the table itself does not mark as doses or as missing."""
-        numeric = [self.roles["observed"], *self._rule.columns, self.roles["typical"] if predictions else None]
+        numeric = [self.roles["observed"], *self._markers.columns, self.roles["typical"] if predictions else None]
         wanted = dict.fromkeys(filter(None, numeric), Role.NUMBER)
         wanted |= {c: Role.VALUE if c == self.roles.get("time") else Role.LABEL for c in self.keys.values()}
         wanted |= dict.fromkeys(self._endpoints, Role.LABEL)
@@ -99,12 +99,12 @@ class Simulations:
         for table in self.source.tables(wanted | ({self._mark: Role.LABEL} if self._mark else {})):
             for flag in flags:
                 self._refuse_censored(table, flag)
-            for offset in range(0, len(table), _BATCH) if self._rule.columns else ():
-                piece = table.slice(offset, _BATCH)
-                numbers = {c: require_numbers(c, piece[c], self.source, start + offset) for c in self._rule.columns}
-                kinds = self._rule.kinds(numbers.__getitem__, len(piece))
+            for offset in range(0, len(table), _PIECE_ROWS) if self._markers.columns else ():
+                piece = table.slice(offset, _PIECE_ROWS)
+                numbers = {c: require_numbers(c, piece[c], self.source, start + offset) for c in self._markers.columns}
+                kinds = self._markers.kinds(numbers.__getitem__, len(piece))
                 yield piece.filter(kinds == 0) if kinds.any() else piece
-            if not self._rule.columns:
+            if not self._markers.columns:
                 yield table
             start += len(table)
 
@@ -192,22 +192,22 @@ class Simulations:
             )
         return converted
 
-    def _batches(self, predictions: bool) -> Iterator[tuple[pa.Table, Records, int]]:
+    def _whole_replicates(self, predictions: bool) -> Iterator[tuple[pa.Table, Records, int]]:
         held: list[pa.Table] = []
         rows, size, before = None, 0, 0
         pieces = self._pieces(predictions)
         if self._mark and not self._in_order:
-            pieces = regrouped(self, pieces, self._mark, self._layouts())
+            pieces = regrouped(SimulatedTable(self.name, self.source, self.keys), pieces, self._mark, self._layouts())
         while True:
             piece = next(pieces, None)
             held, size = (held, size) if piece is None else ([*held, piece], size + len(piece))
-            if piece is not None and size < (max(_BATCH, rows.n) if rows else 2 * self._observed.n_rows):
+            if piece is not None and size < (max(_PIECE_ROWS, rows.n) if rows else 2 * self._observed.n_rows):
                 continue
             if not size and not before:
                 raise FastresidError(f"There are no simulated observations in {self.source.description}. Check it.")
             table = pa.concat_tables(held)
             rows = rows or self._layout(table.slice(0, 2 * self._observed.n_rows))
-            step, whole = max(_BATCH // rows.n, 1) * rows.n, size - size % rows.n
+            step, whole = max(_PIECE_ROWS // rows.n, 1) * rows.n, size - size % rows.n
             for start in range(0, whole, step):
                 yield table.slice(start, min(step, whole - start)), rows, before + start // rows.n
             held, size, before = [table.slice(whole)], size - whole, before + whole // rows.n
@@ -218,7 +218,7 @@ class Simulations:
 
     def _refuse_lost_records(self, table: pa.Table, rows: Records) -> None:
         """A censored record may have an outcome of 0, like a missed sample. But NONMEM simulates only the first."""
-        if self._rule.mdv or (rows.lloq is not None and not rows.marks_censoring):
+        if self._markers.mdv or (rows.lloq is not None and not rows.marks_censoring):
             name = self.roles["observed"]
             drawn = is_set(require_numbers(name, table[name].slice(0, rows.n), self.source))
             remedy = (
@@ -227,7 +227,7 @@ class Simulations:
             )
             rows.refuse(rows.roles["observed"], drawn & (rows.own(rows.kinds) == Kind.UNSCORED), remedy)
 
-    def _checked(self, table: pa.Table, rows: Records, before: int, predictions: bool) -> Batch:
+    def _checked(self, table: pa.Table, rows: Records, before: int, predictions: bool) -> Replicates:
         at = self._first_difference(table, rows)
         if at is not None or len(table) % rows.n:
             raise self._misaligned(table, rows, len(table) if at is None else at, before)
@@ -241,18 +241,18 @@ class Simulations:
         if not before and rows.n > self._observed.n:
             self._refuse_lost_records(table, rows)
         outcome = self._matrix(table, self.roles["observed"], rows, before)
-        return Batch(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
+        return Replicates(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
 
-    def _reduce(self, work: Callable[[Batch], R], predictions: bool, most: int) -> list[R]:
+    def _reduce(self, work: Callable[[Replicates], R], predictions: bool, most: int) -> list[R]:
         def run(item: tuple[pa.Table, Records, int]) -> tuple[R, pa.Array | None, int]:
             table, rows, before = item
-            batch = self._checked(table, rows, before, predictions)
-            if before + len(batch.outcome) > most:
+            replicates = self._checked(table, rows, before, predictions)
+            if before + len(replicates.outcome) > most:
                 raise FastresidError(f"{self.name} has over {most:,} replicates, the limit for this data. Give fewer.")
             marks = flat(table[self._mark].take(np.arange(0, len(table), rows.n))) if self._mark else None
-            return work(batch), marks, len(batch.outcome)
+            return work(replicates), marks, len(replicates.outcome)
 
-        results, marks, counts = zip(*in_threads(run, self._batches(predictions)), strict=True)
+        results, marks, counts = zip(*in_threads(run, self._whole_replicates(predictions)), strict=True)
         self.count = sum(counts)
         if self._mark:
             self._check_marks(pa.concat_arrays(marks))
@@ -270,8 +270,8 @@ class Simulations:
                 "Give each replicate its own label, or name the right column with --column replicate=NAME."
             )
 
-    def reduce(self, work: Callable[[Batch], R], *, predictions: bool = False, most: int = 1_000_000) -> list[R]:
-        """`work` on each batch as it is read, in a few threads. Outcomes are on the observed table's scale."""
+    def reduce(self, work: Callable[[Replicates], R], *, predictions: bool = False, most: int = 1_000_000) -> list[R]:
+        """`work` on each piece as it is read, in a few threads. Outcomes are on the observed table's scale."""
         return self._read(lambda: self._reduce(work, predictions, most))
 
     def unvarying(self) -> FastresidError:
@@ -284,13 +284,13 @@ class Simulations:
         """The population prediction of each observation, in each of the first two replicates."""
 
         def read() -> np.ndarray:
-            batches = (self._checked(*item, predictions=True).prediction for item in self._batches(True))
-            return np.array(list(itertools.islice((row for b in batches if b is not None for row in b), 2)))
+            pieces = (self._checked(*item, predictions=True).prediction for item in self._whole_replicates(True))
+            return np.array(list(itertools.islice((row for b in pieces if b is not None for row in b), 2)))
 
         return self._read(read)
 
     def mean_prediction(self) -> np.ndarray:
-        sums = self.reduce(lambda batch: np.sum(np.asarray(batch.prediction), axis=0), predictions=True)
+        sums = self.reduce(lambda replicates: np.sum(np.asarray(replicates.prediction), axis=0), predictions=True)
         return np.sum(sums, axis=0) / self.count
 
     def _read(self, read: Callable[[], R]) -> R:

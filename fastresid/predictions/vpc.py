@@ -8,22 +8,23 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.errors import FastresidError, names
-from fastresid.predictions.bins import Cells, bin_edges, percentiles_of_sorted
-from fastresid.predictions.block import by_endpoint, pick_endpoint
+from fastresid.predictions.bins import StratumBins, bin_edges, percentiles_of_sorted
+from fastresid.predictions.endpoints import by_endpoint, pick_endpoint
+from fastresid.predictions.figures import vpc as figures
 from fastresid.predictions.matching.keys import endpoint_columns
 from fastresid.predictions.observed import read_observed, reading_notes
 from fastresid.predictions.reading.candidate import Candidate, finite, named, table_name
 from fastresid.predictions.reading.columns import missing
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.repeats import refuse_hidden_endpoints
-from fastresid.predictions.simulations import Batch, Simulations
+from fastresid.predictions.simulations import Replicates, Simulations
 from fastresid.predictions.tables import beside
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_PERCENTILES = 9
-_MOST_STATISTICS = 1 << 26  # over all replicates and cells: half a gigabyte
+_MOST_STATISTICS = 1 << 26  # over all replicates and bins: half a gigabyte
 
 
 def vpc(
@@ -69,9 +70,9 @@ def vpc(
     refuse_hidden_endpoints([records], [endpoint], names(stratify))
     labels = {"endpoint": records.labels(endpoint)} if endpoint and list(by_endpoint([records], [endpoint])) else {}
     labels |= {name: records.labels(name) for name in names(stratify) if name != endpoint}
-    cells = Cells(records.complete(x), bin_edges(records.complete(x), bins), labels, endpoint is not None)
+    binned = StratumBins(records.complete(x), bin_edges(records.complete(x), bins), labels, endpoint is not None)
     candidates = [Simulations(*pair, records, names(key), encoding) for pair in _candidates(simulated).items()]
-    return Vpc(records, limits, cells, candidates, shares, interval, prediction_corrected, x, units, time_units)
+    return Vpc(records, limits, binned, candidates, shares, interval, prediction_corrected, x, units, time_units)
 
 
 def _candidates(simulated: Any) -> dict[str, Candidate]:
@@ -91,7 +92,7 @@ class Vpc:
         self,
         records: Records,
         limits: np.ndarray | None,
-        cells: Cells,
+        binned: StratumBins,
         candidates: Sequence[Simulations],
         shares: np.ndarray,
         interval: float,
@@ -101,54 +102,54 @@ class Vpc:
         time_units: str | None,
     ) -> None:
         self._records, self._limits, self._shares, self._alone = records, limits, shares, len(candidates) == 1
-        self.cells, self.interval, self.corrected, self.x_name = cells, interval, corrected, x.strip()
+        self.binned, self.interval, self.corrected, self.x_name = binned, interval, corrected, x.strip()
         self.units, self.time_units = units, time_units
-        self.endpoints = list(dict.fromkeys(cells.endpoints))
+        self.endpoints = list(dict.fromkeys(binned.endpoints))
         self.statistics = [f"p{100 * share:g}" for share in shares] + ["below_lloq"] * (limits is not None)
-        self.limits = None if limits is None else self._limit_of_cells(limits)
+        self.limits = None if limits is None else self._limit_of_bins(limits)
         self.notes = reading_notes(records, [list(own.keys) for own in candidates])
-        if outside := records.n - len(cells.inside):
+        if outside := records.n - len(binned.inside):
             self.notes.append(f"{outside:,} observations lie outside the bins, and are left out.")
         self.observed: dict[str, np.ndarray] = {}  # of the records in the bins, as drawn
-        # For each candidate, by statistic and cell: observed, and the low, middle and high of the simulated.
+        # For each candidate, by statistic and bin: observed, and the low, middle and high of the simulated.
         self.numbers = {own.name: self._check(own) for own in candidates}
         self.table = pa.concat_tables(map(self._table, self.numbers))
         self.facts = {
-            "Records": f"{len(cells.inside):,} observations, from {records.name}",
+            "Records": f"{len(binned.inside):,} observations, from {records.name}",
             "Simulations": "; ".join(f"{own.name}, {own.count:,} replicates" for own in candidates),
-            "Bins": f"{self.x_name} cut at {', '.join(f'{edge:.4g}' for edge in cells.edges)}, closed on the left",
+            "Bins": f"{self.x_name} cut at {', '.join(f'{edge:.4g}' for edge in binned.edges)}, closed on the left",
             "Percentiles": f"R's type 7; a band holds the middle {100 * interval:g}% of the replicates",
         }
         outside = self.table["outside"].drop_null().to_numpy()
         self.facts["Outside"] = f"{outside.sum():,} of {len(outside):,} observed statistics lie outside their bands"
         if lacking := self.table["outside"].null_count:
             self.facts["Outside"] += f"; {lacking:,} more could not be computed"
-            total = len(self.numbers) * cells.count * len(shares)
+            total = len(self.numbers) * binned.count * len(shares)
             self.notes.append(f"{lacking:,} of {total:,} observed percentiles are below the limit, and not checked.")
         if corrected:
             self.facts["Correction"] = "each outcome is scaled by its bin's median PRED over its own PRED"
         if limits is not None:
             self.facts["Censoring"] = (
-                f"{records.is_censored()[cells.inside].sum():,} outcomes rank below all measured ones; "
+                f"{records.is_censored()[binned.inside].sum():,} outcomes rank below all measured ones; "
                 "a percentile that needs one of them is empty"
             )
 
-    def _limit_of_cells(self, limits: np.ndarray) -> np.ndarray:
+    def _limit_of_bins(self, limits: np.ndarray) -> np.ndarray:
         """Ranking censored outcomes below the measured ones is right only under one limit."""
-        cells = self.cells
-        stratum, inside = cells.stratum[cells.of_record], limits[cells.inside]
+        binned = self.binned
+        stratum, inside = binned.stratum[binned.of_record], limits[binned.inside]
         own = inside[np.unique(stratum, return_index=True)[1]]
         if (other := inside != own[stratum]).any():
             k = np.argmax(other)
             raise FastresidError(
                 f"One stratum has limits of {own[stratum[k]]:g} and {inside[k]:g}. Stratify by the limit too."
             )
-        return own[cells.stratum]
+        return own[binned.stratum]
 
     def _correct(self, outcome: np.ndarray, prediction: np.ndarray, typical: np.ndarray, name: str) -> np.ndarray:
         """To the bin's median of `typical`. On the log scale, the ratio is a difference."""
         median = np.zeros(self._records.n)
-        median[self.cells.inside] = self.cells.medians(typical)[self.cells.of_record]
+        median[self.binned.inside] = self.binned.medians(typical)[self.binned.of_record]
         if self._records.candidate.scale == "log":
             return outcome + (median - prediction)
         if (lowest := prediction.min()) < 0:
@@ -158,7 +159,7 @@ class Vpc:
         return outcome * np.divide(median, prediction, out=np.ones(prediction.shape), where=prediction > 0)
 
     def _check(self, simulations: Simulations) -> np.ndarray:
-        records, cells, limits = self._records, self.cells, self._limits
+        records, binned, limits = self._records, self.binned, self._limits
         outcome, typical = records.outcome(), None
         own = self.corrected and "typical" in simulations.roles
         if self.corrected:
@@ -166,22 +167,22 @@ class Vpc:
             outcome = self._correct(outcome, typical, typical, records.name)
 
         def statistics(values: np.ndarray) -> np.ndarray:
-            found = cells.percentiles(values, self._shares)
-            return found if limits is None else np.concatenate([found, cells.shares(values < limits)[:, None]], axis=1)
+            found = binned.percentiles(values, self._shares)
+            return found if limits is None else np.concatenate([found, binned.shares(values < limits)[:, None]], axis=1)
 
-        def reduce(batch: Batch) -> np.ndarray:
+        def reduce(piece: Replicates) -> np.ndarray:
             if typical is None:
-                return statistics(batch.outcome)
-            prediction = typical if batch.prediction is None else batch.prediction
-            return statistics(self._correct(batch.outcome, prediction, typical, simulations.name))
+                return statistics(piece.outcome)
+            prediction = typical if piece.prediction is None else piece.prediction
+            return statistics(self._correct(piece.outcome, prediction, typical, simulations.name))
 
-        most = _MOST_STATISTICS // (cells.count * len(self.statistics))
+        most = _MOST_STATISTICS // (binned.count * len(self.statistics))
         replicates = np.moveaxis(np.concatenate(simulations.reduce(reduce, predictions=own, most=most)), 0, -1)
         if not np.ptp(replicates, axis=-1).any():
             raise simulations.unvarying()
         band = percentiles_of_sorted(np.sort(replicates), np.array([1 - self.interval, 1, 1 + self.interval]) / 2)
         censored = records.is_censored()
-        self.observed[simulations.name] = np.where(censored, np.nan, outcome)[cells.inside]
+        self.observed[simulations.name] = np.where(censored, np.nan, outcome)[binned.inside]
         return np.concatenate([statistics(np.where(censored, -np.inf, outcome)[None]), np.moveaxis(band, -1, 0)])
 
     def _typical(self, simulations: Simulations) -> np.ndarray:
@@ -206,42 +207,54 @@ class Vpc:
             typical = first[0] if np.array_equal(first[0], first[-1]) else simulations.mean_prediction()
         else:
             raise missing(simulations.source, "population", "population prediction (PRED) to correct by")
-        if records.candidate.scale == "linear" and (zeros := np.count_nonzero(typical[self.cells.inside] == 0)):
+        if records.candidate.scale == "linear" and (zeros := np.count_nonzero(typical[self.binned.inside] == 0)):
             self.notes.append(
                 f"{zeros:,} observations have a PRED of 0 under {simulations.name}, and are not corrected."
             )
         return typical
 
     def _table(self, model: str) -> pa.Table:
-        cells, count = self.cells, len(self.statistics)
-        cell = np.repeat(np.arange(cells.count), count)
+        binned, count = self.binned, len(self.statistics)
+        place = np.repeat(np.arange(binned.count), count)
         observed, low, median, high = (values.T.ravel() for values in self.numbers[model])
-        labels = {name: cells.labels[name].take(cells.stratum[cell]) for name in cells.labels.column_names}
+        labels = {name: binned.labels[name].take(binned.stratum[place]) for name in binned.labels.column_names}
         results = {
-            "bin_low": cells.edges[cells.bin[cell]],
-            "bin_high": cells.edges[cells.bin[cell] + 1],
-            "bin_median": cells.middle[cell],
-            "n_records": cells.sizes[cell],
-            "statistic": self.statistics * cells.count,
+            "bin_low": binned.edges[binned.bin[place]],
+            "bin_high": binned.edges[binned.bin[place] + 1],
+            "bin_median": binned.middle[place],
+            "n_records": binned.sizes[place],
+            "statistic": self.statistics * binned.count,
             "observed": pa.array(observed, mask=np.isnan(observed)),
             "simulated_low": low,
             "simulated_median": median,
             "simulated_high": high,
             "outside": pa.array((observed < low) | (observed > high), mask=np.isnan(observed)),
         }
-        return beside({"model": model}, len(cell), labels, results)
+        return beside({"model": model}, len(place), labels, results)
+
+    @property
+    def _values(self) -> figures.VpcValues:
+        return figures.VpcValues(
+            binned=self.binned,
+            statistics=self.statistics,
+            numbers=self.numbers,
+            observed=self.observed,
+            limits=self.limits,
+            interval=self.interval,
+            corrected=self.corrected,
+            x_name=self.x_name,
+            units=self.units,
+            time_units=self.time_units,
+        )
 
     def plot(self, name: str = "percentiles", *, endpoint: object = None, log_y: bool = False) -> "Figure":
         """The percentiles, or the share below_lloq, with a column for each candidate and a row for each stratum."""
-        from fastresid.predictions.figures import predictive
-
-        return predictive.vpc(self, name, self.endpoints[pick_endpoint(self.endpoints, endpoint)], log_y=log_y)
+        label = self.endpoints[pick_endpoint(self.endpoints, endpoint)]
+        return figures.draw(self._values, name, label, log_y=log_y)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page."""
-        from fastresid.predictions.figures.pages import vpc_page
-
-        vpc_page(self, path)
+        figures.write_page(path, self._values, facts=self.facts, table=self.table, notes=self.notes)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table.__arrow_c_stream__(requested_schema)

@@ -1,1 +1,1 @@
-"""Figure style, panels and the HTML page. Knows no verb."""
+"""Figure style, panels and the HTML page. Knows no verb, and loads Matplotlib and Jinja only when it draws."""

@@ -1,20 +1,23 @@
 """One self-contained HTML page: facts first, then notes, tables and figures."""
 
+from __future__ import annotations
+
 import base64
 import io
 import os
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 import pyarrow as pa
-from matplotlib.figure import Figure
 
-from fastresid import __version__
 from fastresid.io.values.columns import is_number
 from fastresid.io.write import atomic, check_output
+from fastresid.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_ROWS = 200  # of each table
 _DPI = 150
@@ -54,6 +57,8 @@ def write_report(
 
     figures: captions with their figures. A generator keeps only one in memory.
     """
+    import jinja2
+
     path = Path(path).expanduser()
     check_output(path, table=False)
     template = resources.files("fastresid.report").joinpath("page.html").read_text("utf-8")

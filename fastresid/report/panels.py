@@ -1,21 +1,26 @@
 """What goes into one pair of axes: records as points or as a density, and their trend."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pyarrow as pa
-from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, LogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
 
 from fastresid.io.values.labels import label_text
 from fastresid.report.style import BLUE, INK, VERMILION, Limits, short
 from fastresid.threads import in_chunks
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 MAX_POINTS = 5000  # more are drawn as a density
 MOST_TICKS = 60
+TREND_CAPTION = "The orange line joins the means of bins with about equally many records."
 _WIDE, _HIGH = 160, 120  # its cells
 _SPARSE = 3  # a cell with at most this many records shows them as points
-_SHADES = LinearSegmentedColormap.from_list("density", ["#cfe3f1", BLUE, "#001a2b"])
+_SHADES = ["#cfe3f1", BLUE, "#001a2b"]
 
 
 def _cell(values: np.ndarray, ends: Limits, count: int) -> np.ndarray:
@@ -36,6 +41,8 @@ def say_absent(axes: Axes, words: str) -> None:
 
 def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
     """The records, within limits from `style.limits`. In a density, isolated records remain points."""
+    from matplotlib.colors import LinearSegmentedColormap, LogNorm
+
     axes.set(xlim=xlim, ylim=ylim)
     x, y = _present(x, y)
     if not len(x):
@@ -54,8 +61,8 @@ def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) 
     sparse = counts <= _SPARSE
     image = np.ma.array(counts, mask=sparse).reshape(_HIGH, _WIDE)
     # The shades depend on the number of records alone, so that they mean the same in every candidate's panel.
-    norm = LogNorm(1, len(x))
-    axes.imshow(image, _SHADES, norm, aspect="auto", interpolation="nearest", origin="lower", extent=(*xlim, *ylim))
+    shades, norm = LinearSegmentedColormap.from_list("density", _SHADES), LogNorm(1, len(x))
+    axes.imshow(image, shades, norm, aspect="auto", interpolation="nearest", origin="lower", extent=(*xlim, *ylim))
     alone = np.concatenate(list(in_chunks(lambda rows: rows.start + np.flatnonzero(sparse.take(cells[rows])), len(x))))
     axes.scatter(x[alone], y[alone], s=4, color=BLUE, alpha=0.7, linewidths=0, gid="records")
 
@@ -105,6 +112,8 @@ def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: 
 
 def explain_density(figure: Figure) -> None:
     """Adds the key to the shades, if any panel has them."""
+    from matplotlib.ticker import EngFormatter, NullFormatter
+
     if images := [image for axes in figure.axes for image in axes.images]:
         bar = figure.colorbar(images[0], ax=figure.axes, shrink=0.8, aspect=30, format=EngFormatter())
         bar.ax.yaxis.set_minor_formatter(NullFormatter())

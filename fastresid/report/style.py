@@ -1,18 +1,18 @@
 """The look that all figures share. It leaves Matplotlib's global state alone, and needs no display."""
 
+from __future__ import annotations
+
 import functools
 import textwrap
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
-import matplotlib.style
 import numpy as np
-from matplotlib.category import StrCategoryFormatter
-from matplotlib.figure import Figure
-from matplotlib.text import Text
-from matplotlib.ticker import FixedFormatter, FuncFormatter
 
 from fastresid.errors import FastresidError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 P = ParamSpec("P")
 Limits = tuple[float, float]
@@ -37,18 +37,6 @@ _SETTINGS = {
 }
 
 
-class _Figure(Figure):
-    """Keeps named ticks as text. Matplotlib may make their labels anew after `styled` has restored the settings."""
-
-    def draw(self, renderer: Any) -> None:
-        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
-            if isinstance(axis.get_major_formatter(), FixedFormatter | FuncFormatter | StrCategoryFormatter):
-                for tick in axis.get_major_ticks():
-                    for label in (tick.label1, tick.label2):
-                        label.set(parse_math=False, usetex=False)
-        super().draw(renderer)
-
-
 def _printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
@@ -58,6 +46,9 @@ def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
 
     @functools.wraps(draw)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Figure:
+        import matplotlib.style
+        from matplotlib.text import Text
+
         with matplotlib.style.context(["default", _SETTINGS]):
             figure = draw(*args, **kwargs)
             for text in figure.findobj(Text):
@@ -75,9 +66,11 @@ def short(label: object, most: int = 36) -> str:
 
 def grid(rows: int, columns: int, title: str, size: Limits = (3.5, 2.7), **sharing: Any) -> tuple[Figure, np.ndarray]:
     """A figure and its rows of axes, each of `size` inches. They share both scales unless told otherwise."""
+    from fastresid.report.canvas import PlainTextFigure
+
     if rows * columns > MAX_PANELS:
         raise FastresidError(f"This figure would have {rows * columns:,} panels, over {MAX_PANELS}. Draw fewer.")
-    figure = _Figure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
+    figure = PlainTextFigure(figsize=(max(columns * size[0] + 0.5, 6), rows * size[1] + 0.7), layout="constrained")
     # Matplotlib's own wrapping reads text between dollar signs as mathematics, whatever the settings.
     width = int(figure.get_figwidth() * _TITLE_LETTERS_PER_INCH)
     figure.suptitle("\n".join(textwrap.fill(line, width) for line in title.split("\n")), fontweight="bold")

@@ -1,10 +1,12 @@
 """The report of a simulation study."""
 
+from __future__ import annotations
+
 import os
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from matplotlib.figure import Figure
 
 from fastresid.errors import listing
 from fastresid.glmm.checks.reading import CAUTIONS, LEVEL
@@ -12,6 +14,9 @@ from fastresid.io.values.labels import describe
 from fastresid.report.page import write_report
 from fastresid.report.style import BLUE, GREY, INK, grid, short, styled
 from fastresid.studies.overview import measures_of, split_overview
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SCENARIOS, _MEASURES = 30, 12  # in one figure
 

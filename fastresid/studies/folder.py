@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastresid import __version__
 from fastresid.engine.binding.estimates import Estimates
 from fastresid.engine.binding.job import group_parameters, record_parameters
 from fastresid.errors import FastresidError
@@ -18,6 +17,7 @@ from fastresid.io.files import partitions
 from fastresid.io.write import atomic
 from fastresid.studies.levels import Reference
 from fastresid.studies.parts import Part, Plan, digest_of, stamp_of
+from fastresid.version import __version__
 
 FORMAT = 1
 TABLES = ("summary", "checks", "overview")

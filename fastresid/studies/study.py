@@ -23,10 +23,12 @@ from fastresid.io.values.columns import require_column
 from fastresid.model.files import ModelLike, as_model
 from fastresid.resources import whole_number
 from fastresid.studies import accounts, workers
+from fastresid.studies.figures import write_study_report
 from fastresid.studies.folder import Folder, owns
 from fastresid.studies.levels import audit_named_levels
 from fastresid.studies.overview import COUNTS, SUFFIXES, overview
 from fastresid.studies.parts import Part, Plan
+from fastresid.studies.scheduler import on_dask
 
 
 class Study(NamedTuple):
@@ -38,8 +40,6 @@ class Study(NamedTuple):
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page with the overview and its figures."""
-        from fastresid.studies.figures import write_study_report
-
         if not len(self.overview):
             raise FastresidError("This shard holds no replicate to report on. Run the study without `shard`.")
         write_study_report(Path(path), self.overview)
@@ -102,7 +102,7 @@ def study(
     todo, report = [file for file in files if file not in parts], progress or (lambda *_: None)
     report(len(parts), len(files))
     job = (plan, table, todo, device, threads)
-    with contextlib.closing(workers.locally(*job) if client is None else workers.on_dask(*job, client)) as computed:
+    with contextlib.closing(workers.locally(*job) if client is None else on_dask(*job, client)) as computed:
         for file, part in computed:
             folder.save(file, part)
             parts[file] = part

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
-from fastresid.predictions.block import Block, rescaled
+from fastresid.predictions.endpoints import EndpointFits, rescaled
 from fastresid.predictions.reading.columns import first_of
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import Kind
@@ -48,20 +48,20 @@ def _broken(time: np.ndarray, values: np.ndarray, occasion: np.ndarray) -> tuple
 
 
 class Profiles:
-    """One candidate's curves, for the subjects of some records of a block."""
+    """One candidate's curves, for the subjects of some of an endpoint's records."""
 
-    def __init__(self, block: Block, table: Records, records: np.ndarray) -> None:
-        self._block, self._table = block, table
+    def __init__(self, fits: EndpointFits, table: Records, records: np.ndarray) -> None:
+        self._fits, self._table = fits, table
         self._rows = None  # all rows of those subjects
         if {"subject", "time"} <= table.roles.keys() and table.is_numeric(table.roles["time"]):
             self._rows = table.at(_among(table.at(None).subjects(), table.take(records).subjects()))
 
     def _predictions_only(self, rows: Records) -> np.ndarray:
-        """Which rows are of the block's endpoint, and are there only for their prediction."""
-        block, table, kinds = self._block, self._table, rows.own(rows.kinds)
-        column = block.endpoint_columns[block.tables.index(table)] if block.endpoint is not None else None
+        """Which rows are of this endpoint, and are there only for their prediction."""
+        fits, table, kinds = self._fits, self._table, rows.own(rows.kinds)
+        column = fits.endpoint_columns[fits.tables.index(table)] if fits.endpoint is not None else None
         found = np.flatnonzero((kinds == Kind.FLAGGED) | (kinds == Kind.MISSING_OUTCOME))
-        if block.endpoint is not None and column is None:
+        if fits.endpoint is not None and column is None:
             return found[:0]
         # With one endpoint, rows that carry another's label are of a compartment that was never observed.
         for name in [column] if column else table.endpoints:
@@ -71,7 +71,7 @@ class Profiles:
 
     def _occasions(self, rows: Records, time: np.ndarray, records: np.ndarray) -> np.ndarray:
         """A number for each of a subject's rows, which changes at each reset."""
-        reset = rows.numbers(rows.rule.evid) >= 3 if rows.rule.evid else np.zeros(rows.n, bool)
+        reset = rows.numbers(rows.markers.evid) >= 3 if rows.markers.evid else np.zeros(rows.n, bool)
         name = first_of(rows.source, "OCC", "occasion", "PERIOD")
         if rows.titled or (not name and _restarts(time[np.sort(records)])):
             reset[1:] |= time[1:] < time[:-1]
@@ -80,7 +80,7 @@ class Profiles:
 
     def curve(self, target: str, records: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Times and predictions through some of one subject's records, which are drawn at x."""
-        values = self._block.predicted[target, self._table.name][records]
+        values = self._fits.predicted[target, self._table.name][records]
         if self._rows is None:
             back = np.diff(x, prepend=x[0]) < 0
             return _broken(x, values, np.cumsum(back) if _restarts(x) else np.zeros(len(x), int))
@@ -88,7 +88,7 @@ class Profiles:
         rows = self._rows.take(_among(self._rows.subjects(), own.subjects()))
         assert rows.rows is not None and own.rows is not None
         time, places = rows.numbers(rows.roles["time"]), np.searchsorted(rows.rows, own.rows)
-        predicted = rescaled(rows.prediction(target), rows.candidate.scale, self._block.scale)
+        predicted = rescaled(rows.prediction(target), rows.candidate.scale, self._fits.scale)
         extra = self._predictions_only(rows)
         extra = extra[np.isfinite(time[extra]) & np.isfinite(predicted[extra])]
         occasion = self._occasions(rows, time, places)[np.append(places, extra)]

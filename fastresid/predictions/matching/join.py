@@ -11,15 +11,17 @@ from fastresid.predictions.reading.precision import Precision
 from fastresid.threads import in_chunks, in_threads
 
 
-class Keys(NamedTuple):
+class SortKeys(NamedTuple):
+    """What each record of a table is sorted and paired by."""
+
     group: np.ndarray  # a code for the labels, below 2³¹
     time: np.ndarray
 
-    def take(self, index: np.ndarray) -> "Keys":
-        return Keys(self.group.take(index), self.time.take(index))
+    def take(self, index: np.ndarray) -> "SortKeys":
+        return SortKeys(self.group.take(index), self.time.take(index))
 
-    def followed_by(self, other: "Keys") -> "Keys":
-        return Keys(np.concatenate([self.group, other.group]), np.concatenate([self.time, other.time]))
+    def followed_by(self, other: "SortKeys") -> "SortKeys":
+        return SortKeys(np.concatenate([self.group, other.group]), np.concatenate([self.time, other.time]))
 
 
 def group_codes(labels: Sequence[Sequence[pa.Array]], sizes: Sequence[int]) -> list[np.ndarray]:
@@ -32,7 +34,7 @@ def group_codes(labels: Sequence[Sequence[pa.Array]], sizes: Sequence[int]) -> l
     return np.split(Partition.of(columns, sum(sizes)).codes, np.cumsum(sizes)[:-1])
 
 
-def _sort(keys: Keys) -> tuple[np.ndarray, Keys]:
+def _sort(keys: SortKeys) -> tuple[np.ndarray, SortKeys]:
     """A stable sort by group and time. The group, the leading bits of the time and the position share one word."""
     n = len(keys.group)
     place_bits = n.bit_length()
@@ -56,10 +58,10 @@ def _sort(keys: Keys) -> tuple[np.ndarray, Keys]:
         mended = close[np.lexsort((time[close], words[close]))]
         order[close], time[close] = order[mended], time[mended]
     words >>= time_bits
-    return order, Keys(words, time)
+    return order, SortKeys(words, time)
 
 
-def _equal(a: Keys, b: Keys) -> tuple[np.ndarray, np.ndarray]:
+def _equal(a: SortKeys, b: SortKeys) -> tuple[np.ndarray, np.ndarray]:
     """Positions in sorted a and b that pair: among equal keys, the k-th of a with the k-th of b."""
     # NumPy orders complex numbers by their real part first, so one search serves both parts of the key.
     ours, theirs = in_threads(lambda keys: np.column_stack(keys).view(complex)[:, 0], (a, b))
@@ -78,7 +80,7 @@ def _equal(a: Keys, b: Keys) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(in_a), np.concatenate(in_b)
 
 
-def _near(a: Keys, b: Keys, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
+def _near(a: SortKeys, b: SortKeys, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
     """The same, among runs of times that only rounding separates."""
     order, both = _sort(a.followed_by(b))
     later = precision.differ(both.time[1:], both.time[:-1])
@@ -100,7 +102,7 @@ def others(taken: np.ndarray, n: int) -> np.ndarray:
     return np.flatnonzero(free)
 
 
-def partners(a: Keys, b: Keys, precision: Precision) -> np.ndarray:
+def partners(a: SortKeys, b: SortKeys, precision: Precision) -> np.ndarray:
     """For each record of a, its position in b, or -1. Equal times pair first, then those that rounding explains."""
     (order_a, a), (order_b, b) = in_threads(_sort, (a, b))
     found = np.full(len(order_a), -1)

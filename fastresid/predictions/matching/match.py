@@ -7,7 +7,7 @@ import numpy as np
 
 from fastresid.errors import FastresidError
 from fastresid.io.values.labels import label_text
-from fastresid.predictions.matching.join import Keys, group_codes, others, partners
+from fastresid.predictions.matching.join import SortKeys, group_codes, others, partners
 from fastresid.predictions.matching.keys import Key, describe
 from fastresid.predictions.reading.columns import cluster_columns
 from fastresid.predictions.reading.records import Records
@@ -36,7 +36,7 @@ def _in_step(key: Key, tables: Sequence[Records]) -> bool:
 def _positions(key: Key, tables: Sequence[Records]) -> list[np.ndarray]:
     """For each table, where it holds each record that any table has, or -1."""
     groups = group_codes(key.labels, [table.n for table in tables])
-    union, *rest = (Keys(group, key.time(k)) for k, group in enumerate(groups))
+    union, *rest = (SortKeys(group, key.time(k)) for k, group in enumerate(groups))
     places = [np.arange(tables[0].n)]
     for keys in rest:
         found = partners(union, keys, key.precision)

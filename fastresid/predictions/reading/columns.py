@@ -127,7 +127,7 @@ def _outcome_of_residuals(source: Source) -> dict[str, str]:
                 return bool(np.all(np.abs(outcome - mean - residual) <= 1e-9 * (np.abs(mean) + np.abs(residual))))
             return bool(np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, 1e-7, 0)))
 
-    stages = (slice(1000), slice(None))  # the first rows rule out most columns cheaply
+    stages = (slice(1000), slice(None))  # the first rows markers out most columns cheaply
     for name, after in zip(copied, [*copied[1:], ""], strict=True):
         plain = name in values and all(fits(name, None, rows) for rows in stages)
         share = {name, after} <= values.keys() and all(fits(name, after, rows) for rows in stages)

@@ -39,8 +39,11 @@ def is_set(values: np.ndarray) -> np.ndarray:
     return (values < 0) | (values > 0)
 
 
-class Rule:
-    """Observations have EVID 0 and MDV 0, or else AMT 0. What residuals of 0 add to that is in `zeros`."""
+class Markers:
+    """The columns that mark which rows are observations.
+
+    Observations have EVID 0 and MDV 0, or else AMT 0. What residuals of 0 add to that is in `zeros`.
+    """
 
     def __init__(self, source: Source, *, simulated: bool = False) -> None:
         self.evid, self.mdv, self.res = (first_of(source, name) for name in ("EVID", "MDV", "RES"))

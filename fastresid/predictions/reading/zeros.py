@@ -5,7 +5,6 @@ and, without MDVRES, for every other record of that record's subject. So they ne
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,34 +12,32 @@ from fastresid.errors import FastresidError
 from fastresid.io.values.partition import Partition
 from fastresid.predictions.reading.precision import Precision
 from fastresid.predictions.reading.rows import Kind
-
-if TYPE_CHECKING:
-    from fastresid.predictions.reading.records import Records
+from fastresid.predictions.reading.selection import Selection
 
 NO_DOUBT = -1
 
 
-def by_rounding(table: "Records", name: str, count: int) -> bool:
+def by_rounding(table: Selection, name: str, count: int) -> bool:
     """Whether a residual that is printed with few decimals could have become 0 so often by chance."""
     expected = 0.5 * table.n * table.precision(name).step  # a standard normal density is below 0.5
     return expected > 1e-3 and count <= 1 + expected + 4 * np.sqrt(expected)
 
 
-def _truly_zero(table: "Records", rows: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+def _truly_zero(table: Selection, rows: np.ndarray, outcome: np.ndarray) -> np.ndarray:
     """Which of these rows have zeros because they are predicted so well."""
-    rule, true = table.rule, np.zeros(len(rows), bool)
+    markers, true = table.markers, np.zeros(len(rows), bool)
     if name := table.roles.get("typical", table.roles.get("conditional")):
-        precision = Precision(4, 2 * table.precision(rule.res).step if rule.res else 0.0)
+        precision = Precision(4, 2 * table.precision(markers.res).step if markers.res else 0.0)
         # A first dose has an outcome and a prediction of 0 too, so only a flag makes that an observation.
-        known = np.flatnonzero((outcome != 0) | bool(rule.evid or rule.mdv))
+        known = np.flatnonzero((outcome != 0) | bool(markers.evid or markers.mdv))
         true[known] = ~precision.differ(outcome[known], table.numbers(name)[rows[known]])
     rest = ~true & (outcome != 0)
-    if not rule.res and rest.any() and all(by_rounding(table, name, int(rest.sum())) for name in rule.scores):
+    if not markers.res and rest.any() and all(by_rounding(table, name, int(rest.sum())) for name in markers.scores):
         true |= rest
     return true
 
 
-def _subjects(table: "Records", scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _subjects(table: Selection, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's subject, and which subjects have residuals. Without IDs, any run of zeros may be a whole subject."""
     if "subject" not in table.roles:
         codes = np.cumsum(scored)
@@ -49,31 +46,31 @@ def _subjects(table: "Records", scored: np.ndarray) -> tuple[np.ndarray, np.ndar
     return parts.codes, np.bincount(parts.codes[scored], minlength=parts.count) > 0
 
 
-def _undecided(table: "Records", rows: np.ndarray, what: str) -> FastresidError:
+def _undecided(table: Selection, rows: np.ndarray, what: str) -> FastresidError:
     return FastresidError(
         f"{table.name} has {len(rows):,} rows with residuals of 0 that may be {what}, the first in "
         f"{table.locate(int(rows[0]))}. Add MDV to the table, and mark any censored records with --censored or --lloq."
     )
 
 
-def judge_zeros(table: "Records", kinds: np.ndarray, limit: np.ndarray | float | None) -> np.ndarray | None:
+def judge_zeros(table: Selection, kinds: np.ndarray, limit: np.ndarray | float | None) -> np.ndarray | None:
     """Sets the kind of the rows whose residuals are all 0.
 
     Some observations may remain in doubt, as holding a likelihood record that nothing marks. The result then numbers
     them, such that one censored record among those of a number would explain them all.
     """
-    rule, outcome = table.rule, table.numbers(table.roles["observed"])
-    zero = rule.all_zero(table.numbers, table.n)
+    markers, outcome = table.markers, table.numbers(table.roles["observed"])
+    zero = markers.all_zero(table.numbers, table.n)
     rows = np.flatnonzero(zero & (kinds == Kind.OBSERVATION.value))
     if len(rows):
         rows = rows[~_truly_zero(table, rows, outcome[rows])]
     # NONMEM prints a missing outcome as 0.
-    is_empty = np.zeros(len(rows), bool) if rule.mdv else outcome[rows] == 0
+    is_empty = np.zeros(len(rows), bool) if markers.mdv else outcome[rows] == 0
     empty, rows = rows[is_empty], rows[~is_empty]
     kinds[empty] = Kind.UNSCORED
     if not len(rows):
         return None
-    scored, marks_doses = ~zero & (kinds <= Kind.CENSORED.value), rule.marks_doses(table.numbers)
+    scored, marks_doses = ~zero & (kinds <= Kind.CENSORED.value), markers.marks_doses(table.numbers)
     limits = np.broadcast_to(-np.inf if limit is None else limit, table.n)[rows]
     if marks_doses and not scored.any():
         if len(empty) and limit is None and not np.any(kinds == Kind.CENSORED):
@@ -94,11 +91,11 @@ def judge_zeros(table: "Records", kinds: np.ndarray, limit: np.ndarray | float |
     doubts = np.full(table.n, NO_DOUBT, np.int32)
     unexplained = rows[~alone & ~np.isin(subject[rows], subject[zero & (kinds == Kind.CENSORED)])]
     doubts[unexplained] = subject[unexplained]
-    if not rule.mdv:
+    if not markers.mdv:
         kinds[rows[alone]] = Kind.NO_RESIDUAL
     else:
         doubts[rows[alone]] = len(has_residuals) + np.arange(np.count_nonzero(alone))
-        if not rule.res and "typical" in table.roles:
+        if not markers.res and "typical" in table.roles:
             # CWRES is also 0 where NONMEM failed to compute it. A likelihood record has a probability for its PRED.
             prediction = table.numbers(table.roles["typical"])[rows]
             suspect = doubts[rows[(prediction >= 0) & (prediction <= 1)]]
@@ -106,23 +103,7 @@ def judge_zeros(table: "Records", kinds: np.ndarray, limit: np.ndarray | float |
     return doubts if doubts.max() > NO_DOUBT else None
 
 
-def refuse_doubts(table: "Records", dropped: "Records | None" = None) -> None:
-    """Refuses records in doubt, unless one of their number is neither here nor dropped, and so is censored."""
-    if table.doubts is None:
-        return
-    rest = table.doubts.copy()
-    for part in (table, dropped) if dropped else (table,):
-        rest[slice(None) if part.rows is None else part.rows] = NO_DOUBT
-    own = table.own(table.doubts)
-    if (left := (own > NO_DOUBT) & ~np.isin(own, rest)).any():
-        raise FastresidError(
-            f"{table.name} has {left.sum():,} observations with residuals of 0 in place of real ones, the first in "
-            f"{table.locate(int(np.argmax(left)))}. NONMEM writes those for a censored (M3) record and its subject. "
-            "Mark the censored records with --censored or --lloq."
-        )
-
-
-def _possible_doses(table: "Records") -> np.ndarray:
+def _possible_doses(table: Selection) -> np.ndarray:
     """The records whose outcome looks like a placeholder: 0, or the same in every subject's first row."""
     outcome = table.outcome()
     suspect = outcome == 0
@@ -133,9 +114,9 @@ def _possible_doses(table: "Records") -> np.ndarray:
     return suspect
 
 
-def refuse_possible_doses(tables: Sequence["Records"]) -> None:
+def refuse_possible_doses(tables: Sequence[Selection]) -> None:
     """Of NONMEM tables with the same records and nothing to mark doses. Any other table vouches for its records."""
-    if all(table.is_nonmem and not table.rule.columns for table in tables):
+    if all(table.is_nonmem and not table.markers.columns for table in tables):
         suspect, table = np.logical_and.reduce([_possible_doses(table) for table in tables]), tables[0]
         remedy = "That may be a dose, and the table has no MDV, EVID, AMT or residual to tell. Add MDV to it"
         table.refuse(table.roles["observed"], suspect, remedy)

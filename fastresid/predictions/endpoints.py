@@ -35,7 +35,9 @@ def _checked(table: Records, name: str, values: np.ndarray, scale: str) -> np.nd
 
 
 @dataclasses.dataclass
-class Block:
+class EndpointFits:
+    """Every candidate's records of one endpoint, in one order, with their outcomes and predictions on `scale`."""
+
     tables: list[Records]
     targets: list[str]
     scale: str
