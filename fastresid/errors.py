@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 
+_MOST_LISTED = 50  # reasons in one warning, and groups for each reason
+
 
 class FastresidError(ValueError):
     """Refused input. The message names the cause and the remedy."""
@@ -21,9 +23,12 @@ class FailedGroupsWarning(FastresidWarning):
         lines: dict[str, list[str]] = {}
         for group, reason in reasons.items():
             lines.setdefault(reason, []).append(f"({group})" if "," in group else group or "all records")
-        shown = [f"\n  {listing(groups, 50)}: {reason}" for reason, groups in list(lines.items())[:50]]
-        more = "\n  and others: `summarize` gives every group's status" * (len(lines) > 50)
-        return cls(f"No result for {len(reasons):,} group{'s' * (len(reasons) > 1)}:{''.join(shown)}{more}")
+        shown = [
+            f"\n  {listing(groups, _MOST_LISTED)}: {reason}" for reason, groups in list(lines.items())[:_MOST_LISTED]
+        ]
+        more = "\n  and others: `summarize` gives every group's status" if len(lines) > _MOST_LISTED else ""
+        noun = "groups" if len(reasons) > 1 else "group"
+        return cls(f"No result for {len(reasons):,} {noun}:{''.join(shown)}{more}")
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:
@@ -47,9 +52,9 @@ def choose(what: str, name: object, known: Collection[str]) -> str:
 
 def names(value: str | Iterable[str] | None) -> list[str]:
     """One name, several or none, as a list without repeats."""
-    given = (
-        [] if value is None else list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    )
+    if value is None:
+        return []
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for name in given:
         if not isinstance(name, str):
             raise FastresidError(f"Expected a name or a list of names, not {name!r}.")

@@ -13,6 +13,8 @@ from fastresid.cli.terminal import say
 from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning
 from fastresid.version import __version__
 
+_REFUSED, _GROUPS_FAILED = 2, 3  # exit statuses
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (*demo.COMMANDS, *glmm.COMMANDS, *nlme.COMMANDS, *study.COMMANDS, *exporter.COMMANDS):
     app.command()(command)
@@ -51,11 +53,11 @@ def run(arguments: list[str] | None = None) -> int:
             app(arguments, prog_name="fastresid")
         except FastresidError as error:
             say(f"error: {error}")
-            return 2
+            return _REFUSED
         except SystemExit as done:
             if done.code:
                 return int(done.code)
-    return 3 if any(failures) else 0
+    return _GROUPS_FAILED if any(failures) else 0
 
 
 class _NoPandas:

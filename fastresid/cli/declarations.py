@@ -43,6 +43,7 @@ def _pairs(option: str, text: str) -> Iterator[tuple[str, str]]:
 
 def declare(
     tables: Sequence[str],
+    *,
     columns: Sequence[str] | None,
     labels: Sequence[str] | None,
     logged: Sequence[str] | None,

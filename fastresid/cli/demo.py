@@ -31,12 +31,11 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
     records = {"cluster": cluster, "eta": eta, "y": y.astype(np.float64)}
     model = fr.GLMM("binomial", "y", "eta", [fr.RandomEffect("cluster", sd=1.0)])
     print(f"\n3. {len(y):,} simulated binary records: modes solved, conditional and marginal residuals\n")
-    seconds = []
+    targets, seconds = ["conditional", "marginal"], []
     for _ in range(2):  # the first run also compiles or loads the kernels
         start = time.perf_counter()
-        head = fr.residuals(records, model, ["conditional", "marginal"], device=device, threads=threads)[:3].take(
-            [0, 1, 2]
-        )
+        # `take` copies the rows, so that the rest of the result is freed before the next run.
+        head = fr.residuals(records, model, targets, device=device, threads=threads)[:3].take([0, 1, 2])
         seconds.append(time.perf_counter() - start)
     print_table(head)
     runtime = Runtime(device, threads)

@@ -50,7 +50,7 @@ def _prepare(tables: Mapping[str, Any], output: Path | None, report: Path | None
 
 
 def _show(
-    facts: Mapping[str, str], tables: Mapping[str, "pa.Table"], notes: Iterable[str], quiet: bool = False
+    facts: Mapping[str, str], tables: Mapping[str, "pa.Table"], notes: Iterable[str], *, quiet: bool = False
 ) -> None:
     """With `quiet` the main result went to a file, and the notes are messages."""
     print_notes(f"{name}: {fact}" for name, fact in facts.items() if not quiet)
@@ -100,12 +100,12 @@ def compare(
     from fastresid.io.write import write_both
     from fastresid.predictions.compare import compare
 
-    candidates = declare(tables, column, labels, o.listed(logged), error)
+    candidates = declare(tables, columns=column, labels=labels, logged=o.listed(logged), errors=error)
     choose("table", table, _TABLES)
     _prepare(candidates, output, report)
     if not report and (covariate or subjects or free_y):
         raise FastresidError("--covariate, --subjects and --free-y shape the report. Add --report FILE.html.")
-    shared = _shared(key, censored, lloq, units, time_units, encoding)
+    shared = _shared(key, censored=censored, lloq=lloq, units=units, time_units=time_units, encoding=encoding)
     result = compare(candidates, o.listed(target), match=match, scale=scale, stratify=o.listed(stratify), **shared)
     if not (chosen := getattr(result, table)).num_columns:
         raise FastresidError(f"This comparison has no {table} table. It needs --stratify, an ID column or --error.")
@@ -120,14 +120,15 @@ def compare(
 
 def _shared(
     key: list[str] | None,
+    *,
     censored: str | None,
     lloq: str | None,
     units: str | None,
-    time: str | None,
+    time_units: str | None,
     encoding: str | None,
 ) -> dict[str, Any]:
     limit = None if lloq is None else number_or_name(lloq)
-    return dict(key=o.listed(key), censored=censored, lloq=limit, units=units, time_units=time, encoding=encoding)
+    return dict(key=o.listed(key), censored=censored, lloq=limit, units=units, time_units=time_units, encoding=encoding)
 
 
 def npde(
@@ -153,12 +154,14 @@ def npde(
     For --column, --labels and --logged, the tables are called observed and simulated.
     """
     o.own_process(device, threads)
-    tables = declare([f"observed={observed}", f"simulated={simulated}"], column, labels, o.listed(logged))
+    tables = declare(
+        [f"observed={observed}", f"simulated={simulated}"], columns=column, labels=labels, logged=o.listed(logged)
+    )
     _prepare(tables, output, report)
     from fastresid.io.write import write_both
     from fastresid.predictions.npde import npde
 
-    shared = _shared(key, censored, lloq, units, time_units, encoding)
+    shared = _shared(key, censored=censored, lloq=lloq, units=units, time_units=time_units, encoding=encoding)
     result = npde(*tables.values(), seed=seed, device=device, threads=threads, **shared)
     write_both(output, result.table, report, result.report)
     shown = ({} if output else {"Observations": result.table}) | {"Tests of the NPDE": result.tests}
@@ -199,7 +202,7 @@ def vpc(
     from fastresid.io.write import write_both
     from fastresid.predictions.vpc import vpc
 
-    tables = declare([f"observed={observed}", *simulated], column, labels, o.listed(logged))
+    tables = declare([f"observed={observed}", *simulated], columns=column, labels=labels, logged=o.listed(logged))
     _prepare(tables, output, report)
     result = vpc(
         tables.pop("observed"),
@@ -210,7 +213,7 @@ def vpc(
         percentiles=_numbers("--percentiles", percentiles),
         interval=interval,
         prediction_corrected=prediction_corrected,
-        **_shared(key, censored, lloq, units, time_units, encoding),
+        **_shared(key, censored=censored, lloq=lloq, units=units, time_units=time_units, encoding=encoding),
     )
     write_both(output, result.table, report, result.report)
     _show(result.facts, {} if output else {"Statistics by bin": result.table}, result.notes, quiet=bool(output))

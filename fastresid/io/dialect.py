@@ -30,12 +30,12 @@ class UnclearHeader(Exception):
 def squeezed(data: bytes) -> bytes:
     """Whitespace-separated lines with exactly one space between cells."""
     codes = np.frombuffer(b"\n" + data.replace(b'\\"', b'""') + b"\n", np.uint8)  # write.table escapes quotes
-    blank, end = (codes == 32) | (codes == 9), (codes == 10) | (codes == 13)
+    blank, end = (codes == ord(" ")) | (codes == ord("\t")), (codes == ord("\n")) | (codes == ord("\r"))
     if b'"' in data:
-        blank &= ~np.logical_xor.accumulate(codes == 34)
+        blank &= ~np.logical_xor.accumulate(codes == ord('"'))
     keep = ~(blank & np.roll(blank | end, 1))
     codes, blank, end = codes[keep], blank[keep], end[keep]
-    codes[blank] = 32
+    codes[blank] = ord(" ")
     return codes[~(blank & np.roll(end, -1))][1:-1].tobytes()
 
 
@@ -46,6 +46,14 @@ class _Row(NamedTuple):
     words: set[int]  # and those that hold anything else
 
 
+class _Rank(NamedTuple):
+    """How well a delimiter suits the lines. Earlier fields count first."""
+
+    convincing: bool
+    named_numbers: int
+    several_columns: bool
+
+
 class _Reading(NamedTuple):
     """The lines as one delimiter would have them."""
 
@@ -54,13 +62,14 @@ class _Reading(NamedTuple):
     body: list[_Row]
     width: int
 
-    def rank(self) -> tuple[bool, int, bool]:
+    def rank(self) -> _Rank:
         """The right delimiter puts the most numbers under names."""
         short = self.width - len(self.header.cells)
         named = {place + shift for place in self.header.words for shift in {0, max(short, 0)}}
         score = sum(len(row.numbers & named) for row in self.body)
         # Spaces inside cells can mimic columns, so blanks count only if no other delimiter fits.
-        return score > 0 and self.delimiter != BLANKS and self.width > 1 + abs(short), score, self.width > 1
+        convincing = score > 0 and self.delimiter != BLANKS and self.width > 1 + abs(short)
+        return _Rank(convincing, named_numbers=score, several_columns=self.width > 1)
 
 
 def _rows(lines: list[bytes], delimiter: str) -> list[_Row]:
@@ -93,7 +102,7 @@ def _reading(rows: list[_Row], delimiter: str) -> _Reading:
     return _Reading(delimiter, header, body, width if body else len(header.cells))
 
 
-def _names(reading: _Reading, quoted: bool) -> list[str]:
+def _names(reading: _Reading, *, quoted: bool) -> list[str]:
     names, body = reading.header.cells, reading.body
     if len(names) == reading.width + 1 and not names[-1]:  # a delimiter ends the header alone
         return names[:-1]
@@ -158,6 +167,6 @@ def sniff(lines: list[bytes]) -> Dialect | None:
     _refuse_records_above(best, parsed)
     quoted = lines[best.header.end - 1].rstrip().endswith(b'"')
     bare = any(lines[row.end - 1].count(b'"') < 2 * sum(map(bool, row.cells)) for row in best.body)
-    names = _names(best, quoted)
+    names = _names(best, quoted=quoted)
     marks = [proven_mark(row.cells[k] for row in best.body if k < len(row.cells)) for k in range(len(names))]
-    return Dialect(best.delimiter, names, best.header.end, quoted and bare, marks)
+    return Dialect(best.delimiter, names, header_lines=best.header.end, quotes_mark_text=quoted and bare, marks=marks)

@@ -138,7 +138,7 @@ class ParquetFile:
 
 
 class ArrowFile:
-    def __init__(self, stored: Stored, stream: bool) -> None:
+    def __init__(self, stored: Stored, *, stream: bool) -> None:
         self._stored, self._stream = stored, stream
         with stored.seekable() as file:
             self._schema = self._open(file).schema
@@ -151,7 +151,8 @@ class ArrowFile:
         except TypeError:
             if "pandas" not in sys.modules:
                 raise
-        # Once loaded, pandas' interval type fails on the very categories that `cut` makes, so it stands aside.
+        # Importing pandas registers an Arrow type for intervals, which cannot read the categories that `cut` makes.
+        # So that type is unregistered while the file is opened.
         with _REGISTRY:
             interval = pa.array(sys.modules["pandas"].interval_range(0, 1).array).type
             pa.unregister_extension_type(interval.extension_name)

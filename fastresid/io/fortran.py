@@ -11,9 +11,11 @@ _TIMES, _OVER = (np.array([float(10 ** max(sign * int(k), 0)) for k in _POWERS])
 
 def _to_number(word: np.ndarray) -> bool:
     """Replaces four ASCII digits by the number that they spell; False if they are not all digits."""
-    word -= 0x30303030
+    word -= 0x30303030  # "0000"
+    # Adding 0x76 sets the top bit of any byte above 9.
     if np.bitwise_or.reduce((word + 0x76767676) | word, axis=None) & 0x80808080:
         return False
+    # Each multiplication joins neighbours: first digits into pairs, then the two pairs.
     word *= 10 * 2**8 + 1
     word >>= 8
     word &= 0x00FF00FF
@@ -25,9 +27,10 @@ def _to_number(word: np.ndarray) -> bool:
 def read_fixed(text: np.ndarray, columns: int, wanted: list[int]) -> np.ndarray | None:
     """(wanted, lines), or None unless every line has that many fields such as ` -1.2345E+02`."""
     end = _WIDTH * columns
-    length = end + 1 + int(len(text) > end and text[end] == 13)
-    if len(text) % length or not np.all(text[length - 1 :: length] == 10):
+    length = end + (2 if len(text) > end and text[end] == ord("\r") else 1)  # of a line, with its line break
+    if len(text) % length or not np.all(text[length - 1 :: length] == ord("\n")):
         return None
+    # A field is three little-endian words: " -1.", "2345" and "E+02".
     words = np.ndarray((3, columns, len(text) // length), "<u4", text, strides=(4, _WIDTH, length))
     head, fraction, tail = own = pooled((3, len(wanted), words.shape[2]), np.uint32)
     own[:] = words if wanted == list(range(columns)) else words[:, wanted]

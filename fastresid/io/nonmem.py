@@ -1,5 +1,6 @@
 """NONMEM's tables: runs of lines are cut at titles and repeated labels, and parsed by Arrow in a few threads."""
 
+import codecs
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,9 +24,9 @@ from fastresid.threads import in_threads
 
 TABLE = "TABLE NO."  # asked for as a column, it gives the number of titles before each row
 MAX_LINE = 1 << 17  # bytes
-_PIECE = 1 << 21
+_PIECE = 1 << 21  # bytes
 _TITLE = TABLE.encode()
-_FINAL = -1_000_000_000
+_FINAL = -1_000_000_000  # the ITERATION that marks the final estimates in an .ext file
 
 
 @contextlib.contextmanager
@@ -39,7 +40,7 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _head(path: Path) -> list[bytes]:
     with _open(path) as stream:
-        text = stream.read(3 * MAX_LINE).removeprefix(b"\xef\xbb\xbf")
+        text = stream.read(3 * MAX_LINE).removeprefix(codecs.BOM_UTF8)
     return [line.strip() for line in text.split(b"\n", 20)[:20] if line.strip()]
 
 
@@ -82,7 +83,7 @@ class NonmemSource(Source):
     def __init__(self, path: Path, head: list[bytes], labels: Sequence[str] | None, encoding: str | None) -> None:
         self.path, self.description, self._stamp = path, str(path), Stamp(path)
         self.titled = bool(head) and head[0].startswith(_TITLE)
-        head = head[self.titled :]
+        head = head[1:] if self.titled else head
         self._label_line = head.pop(0) if head and not _is_data(head[0]) else b""
         if not head or not _is_data(head[0]):
             raise FastresidError(f"{path} has no rows of numbers under its labels. Check that the run finished.")
@@ -109,7 +110,7 @@ class NonmemSource(Source):
     def _pieces(self) -> Iterator[list[_Run]]:
         table = 0
         with _open(self.path) as stream:
-            rest = stream.read(3).removeprefix(b"\xef\xbb\xbf")
+            rest = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
             while (more := stream.read(_PIECE)) or rest.strip():
                 if not more:
                     self._check_last(rest)
@@ -126,7 +127,7 @@ class NonmemSource(Source):
                     whole = piece[piece.rfind(b"\n", 0, at) + 1 : after].strip()
                     if not (whole.startswith(_TITLE) or whole == self._label_line):
                         raise self._misshapen(whole)
-                    start, table = after, table + (line == _TITLE)
+                    start, table = after, table + 1 if line == _TITLE else table
                     ahead = {line: _find(piece, line, start) if 0 <= at < start else at for line, at in ahead.items()}
                 yield [run for run in (*runs, _Run(view[start:end], table)) if len(run.text)]
 
@@ -149,8 +150,8 @@ class NonmemSource(Source):
             if values is not None:
                 return pa.table(list(values), columns)
         if self._separator == " ":  # the first space after each value becomes a comma; Arrow trims the others
-            ends = (text[1:] == 32) & (text[:-1] > 32)
-            text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - 32)
+            ends = (text[1:] == ord(" ")) & (text[:-1] > ord(" "))
+            text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - ord(" "))
         places = [str(self.labels.index(name)) for name in columns]
         read = csv.ReadOptions(
             use_threads=False, block_size=len(text) + 1, column_names=[str(k) for k in range(len(self.labels))]
@@ -174,14 +175,14 @@ class NonmemSource(Source):
             )
         return numbers
 
-    def _table(self, runs: list[_Run], columns: list[str], tidied: bool = False) -> pa.Table:
+    def _table(self, runs: list[_Run], columns: list[str], *, tidied: bool = False) -> pa.Table:
         if not runs:
             return pa.table({name: pa.array([], pa.float64()) for name in (*columns, TABLE)})
         texts = [np.frombuffer(run.text, np.uint8) for run in runs]
         try:
             whole = np.concatenate(texts, out=pooled(sum(map(len, texts)), np.uint8))
             table = self._parse(whole, columns, pa.string() if tidied else pa.float64())
-            sizes = [np.count_nonzero(text == 10) for text in texts] if len(runs) > 1 else [len(table)]
+            sizes = [np.count_nonzero(text == ord("\n")) for text in texts] if len(runs) > 1 else [len(table)]
             numbers = pa.array(np.repeat([float(run.table) for run in runs], sizes))
             table = table.append_column(TABLE, numbers)
         except pa.ArrowInvalid:

@@ -31,7 +31,7 @@ def written_by(names: Sequence[str]) -> str | None:
     return next((command for command, columns in _COLUMNS if columns.issubset(names)), None)
 
 
-def refuse_stray_results(files: Mapping[Path, Sequence[str]], as_records: bool) -> None:
+def refuse_stray_results(files: Mapping[Path, Sequence[str]], *, as_records: bool) -> None:
     """Refuse a result among files of another kind. Of several results, only simulations can serve `as_records`."""
     commands = {path: written_by(names) for path, names in files.items()}
     mixed = len(set(commands.values())) > 1

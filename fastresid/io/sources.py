@@ -80,7 +80,7 @@ class MemorySource(Source):
         if hasattr(data, "columns") and hasattr(data, "iloc"):  # pandas: convert only the columns that are needed
             levels = {name: data.index.get_level_values(name) for name in data.index.names if name is not None}
             pairs = [(name, data.iloc[:, k]) for k, name in enumerate(data.columns)]
-            pairs += [pair for pair in levels.items() if pair[0] not in data.columns]
+            pairs += [(name, values) for name, values in levels.items() if name not in data.columns]
         elif isinstance(data, Mapping):
             pairs = list(data.items())
         elif hasattr(data, "__arrow_c_stream__"):
@@ -136,7 +136,7 @@ class MemorySource(Source):
 class FileSource(Source):
     """With `gaps`, a column that only some files have is null in the others."""
 
-    def __init__(self, paths: list[Path], encoding: str | None = None, gaps: bool = False) -> None:
+    def __init__(self, paths: list[Path], encoding: str | None = None, *, gaps: bool = False) -> None:
         self.paths, self._encoding, self._gaps = paths, encoding, gaps
         self.description = str(paths[0])
         self._readers: dict[Path, Reader] = {}
@@ -175,9 +175,9 @@ class FileSource(Source):
                 self._readers[path] = open_file(path, self._encoding)
         return self._readers[path]
 
-    def refuse_stray_results(self, as_records: bool) -> None:
+    def refuse_stray_results(self, *, as_records: bool) -> None:
         if len(self.paths) > 1:
-            refuse_stray_results({path: self._reader(path).names for path in self.paths}, as_records)
+            refuse_stray_results({path: self._reader(path).names for path in self.paths}, as_records=as_records)
 
     def _file_pieces(
         self, path: Path, wanted: Mapping[str, Role], as_text: set[str], spellings: Mapping[str, Spellings]
@@ -223,7 +223,7 @@ class FileSource(Source):
         """The piece in the types of the whole source. May raise Reread."""
         stored, where = not isinstance(self._reader(path), TextFile), str(path)
         widened = [joined[name].admit(values, where) for name, values in piece.items()]
-        # Text that was taken for floats or truths has lost its spelling, which other pieces of the column have kept.
+        # If the column is text but this piece was parsed as floats or booleans, its spelling is lost: 1.50 is now 1.5.
         respelt = not stored and any(
             joined[name].as_text and joined[name].role != Role.NUMBER and values.type in (pa.float64(), pa.bool_())
             for name, values in piece.items()
@@ -232,7 +232,7 @@ class FileSource(Source):
             raise Reread
         table = pa.table({name: joined[name].cast(values, where) for name, values in piece.items()})
         for name, values in piece.items():
-            if name not in self._without_twins and joined[name].may_hold_twins(values, stored):
+            if name not in self._without_twins and joined[name].may_hold_twins(values, stored=stored):
                 refuse_twins(
                     name, self.distinct(name), where if len(self.paths) == 1 else f"{where} and the other files"
                 )
@@ -258,7 +258,7 @@ class FileSource(Source):
         return sum(reader.rows for reader in readers if isinstance(reader, ParquetFile)) or None
 
     def locate(self, row: int) -> str:
-        path, start = [pair for pair in self._starts.items() if pair[1] <= row][-1]
+        path, start = [(path, start) for path, start in self._starts.items() if start <= row][-1]
         return f"{super().locate(row - start)} of {path}"
 
 
@@ -270,6 +270,7 @@ def open_source(
     data: Any,
     description: str = "the records",
     encoding: str | None = None,
+    *,
     gaps: bool = False,
     as_records: bool = False,
 ) -> Source:
@@ -281,8 +282,8 @@ def open_source(
         return data
     places = [data] if is_path(data) else data
     if isinstance(places, list | tuple) and places and all(map(is_path, places)):
-        source = FileSource(list_files(places), encoding, gaps)
-        source.refuse_stray_results(as_records)
+        source = FileSource(list_files(places), encoding, gaps=gaps)
+        source.refuse_stray_results(as_records=as_records)
         refuse_copies(source.paths)
         return source
     return MemorySource(data, description)

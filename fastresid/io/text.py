@@ -1,5 +1,6 @@
 """Delimited text files: cut into pieces between rows, and parsed by Arrow, one piece to a thread."""
 
+import codecs
 import contextlib
 import functools
 import re
@@ -21,19 +22,19 @@ from fastresid.threads import in_threads
 
 PIECE = 1 << 21  # bytes
 MAX_ROW = 1 << 24
+_HEAD = 1 << 20  # bytes that are searched for the header
 _MAX_THREADS = 32
-_BOM = b"\xef\xbb\xbf"
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
 
 
 class _Damage(Exception):
-    """Holds what is wrong with a piece, with {} for the row's place, and that row within the piece."""
+    """Holds words for what is wrong with a row, and that row's position within its piece."""
 
 
 def _whole_rows(data: bytes, delimiter: str) -> int:
     """The length of the complete rows that the data start with."""
     end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
-    if b'"' not in data or np.count_nonzero(np.frombuffer(data, np.uint8, end) == 34) % 2 == 0:
+    if b'"' not in data or np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord('"')) % 2 == 0:
         return end
     # Either a quoted cell holds that line break, or a quote within a cell is only a character, as in 5" or \".
     inside = rb"[^\r\n%s]" % (rb" \t" if delimiter == BLANKS else delimiter.encode())
@@ -52,10 +53,10 @@ class TextFile:
         except (LookupError, ValueError):
             raise FastresidError(f"Unknown encoding {encoding!r}. Try cp1252, latin-1 or utf-16.") from None
         with self._open() as stream:
-            head = stream.read(1 << 20)
-            marked = head.startswith(_BOM)
-            lines = head.removeprefix(_BOM).splitlines(keepends=True)
-            lines = lines[: min(LINES, len(lines) - bool(stream.read(1)))]  # the last may be cut short
+            head = stream.read(_HEAD)
+            marked = head.startswith(codecs.BOM_UTF8)
+            lines = head.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+            lines = (lines[:-1] if stream.read(1) else lines)[:LINES]  # if the file goes on, the last may be cut short
             if b"\0" in b"".join(lines):
                 raise self._unreadable(
                     "it is not plain text. Save it as CSV or Parquet, or for UTF-16 add --encoding utf-16."
@@ -64,7 +65,7 @@ class TextFile:
         if dialect is None:
             raise self._unreadable(f"there is no header in its first {LINES} lines or first megabyte.")
         self._dialect, self.names = dialect, dialect.names
-        self._start = marked * len(_BOM) + sum(map(len, lines[: dialect.header_lines]))
+        self._start = (len(codecs.BOM_UTF8) if marked else 0) + sum(map(len, lines[: dialect.header_lines]))
 
     def _unreadable(self, cause: str) -> UnreadableFile:
         return UnreadableFile(f"Cannot read {self.path}: {cause}")

@@ -3,6 +3,7 @@
 import numpy as np
 
 _ROUNDING = 1e-7  # how negative an eigenvalue of a singular correlation matrix may be printed
+_ZERO = 1e-15  # a smaller eigenvalue is rounding error
 
 
 def covariance_root(sd: np.ndarray, correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -20,5 +21,5 @@ def covariance_root(sd: np.ndarray, correlation: np.ndarray) -> tuple[np.ndarray
     matrix = np.tile(np.eye(q), (sets, 1, 1))
     matrix[:, rows, columns] = np.where(in_range, correlation, 0.0)
     values, vectors = np.linalg.eigh(matrix)
-    root = sd[:, :, None] * vectors * np.sqrt(np.where(values > 1e-15, values, 0.0))[:, None, :]
+    root = sd[:, :, None] * vectors * np.sqrt(np.where(values > _ZERO, values, 0.0))[:, None, :]
     return root, in_range.all(axis=1) & (values[:, 0] > -_ROUNDING)

@@ -21,6 +21,7 @@ _FAMILIES |= {"NegativeBinomial": "nbinom2", "Gamma": "gamma"}
 _LINKS = ("log", "logit", "probit", "cloglog")
 _POWERS = {1.0: "identity", -1.0: "inverse", 0.5: "sqrt"}
 _LAST_STEP = 0.05  # standard errors: a fit whose next Newton step is shorter has converged
+_WHOLE = 1e-6  # a proportion times its trials that is this close to a whole number is that number
 
 
 def from_statsmodels(
@@ -170,7 +171,7 @@ def _glm(result: Any, columns: Columns) -> dict[str, Any]:
         if np.all(trials == 1) and np.all(weights % 1 == 0):  # proportions, with their trials as weights
             trials, weights = weights, trials
         y = y * trials
-        y = np.where(np.abs(y - np.round(y)) < 1e-6, np.round(y), y)  # any other fraction is refused when it is read
+        y = np.where(np.abs(y - np.round(y)) < _WHOLE, np.round(y), y)  # any other fraction is refused when it is read
         if np.any(trials != 1):
             keys["trials"] = _add(columns, "trials", np.array(trials))
     if np.any(weights != 1):

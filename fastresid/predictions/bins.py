@@ -13,12 +13,15 @@ from fastresid.resources import whole_number
 
 MAX_BINS, _MAX_OVER_STRATA = 200, 2000
 _MOST_TIMES = 15  # that get a bin each
+_RECORDS_PER_BIN, _MOST_AUTOMATIC = 15, 10  # when the number of bins is not given
+_MOST_SHIFT = 0.4  # of a bin's records, by which an edge may move to find a gap
 
 
 def _clumps(x: np.ndarray) -> np.ndarray | None:
     """Edges between nominal sampling times, if the records lie in a few clumps of like size around such times."""
     x, near = np.sort(x), max(len(x) // 30, 4)
-    last = np.arange(near, len(x) - near - 1)  # a clump's last record is further from the next than from its own
+    # A record ends a clump if the gap after it is wider than the span of the `near` records on either side.
+    last = np.arange(near, len(x) - near - 1)
     last = last[x[last + 1] - x[last] > np.maximum(x[last] - x[last - near], x[last + 1 + near] - x[last + 1])]
     sizes = np.diff([-1, *last, len(x) - 1])
     if not 3 <= len(sizes) <= _MOST_TIMES or sizes.max() > 2 * sizes.mean():
@@ -35,10 +38,10 @@ def _automatic(x: np.ndarray, count: int | None) -> np.ndarray:
     if len(values) > (count or min(_MOST_TIMES, max(len(x) // 3, 2))):  # else each sampling time is a bin
         if not count and (edges := _clumps(x)) is not None:
             return edges
-        count = count or int(np.clip(len(x) // 15, 1, 10))
+        count = count or int(np.clip(len(x) // _RECORDS_PER_BIN, 1, _MOST_AUTOMATIC))
         below, gaps = np.cumsum(sizes)[:-1] * count / len(x), np.diff(values)
         distances = (np.abs(below - k) for k in range(1, count))
-        cuts = sorted({int(np.argmax(gaps * (far <= max(0.4, far.min())))) for far in distances})
+        cuts = sorted({int(np.argmax(gaps * (far <= max(_MOST_SHIFT, far.min())))) for far in distances})
     cuts = np.array(cuts, int)
     return np.unique([values[0], *(values[cuts] + values[cuts + 1]) / 2, values[-1]])
 
@@ -63,7 +66,7 @@ def percentiles_of_sorted(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
 class StratumBins:
     """The records within the edges, by stratum and bin. A bin holds its left edge, and the last its right edge too."""
 
-    def __init__(self, x: np.ndarray, edges: np.ndarray, labels: Mapping[str, pa.Array], has_endpoint: bool) -> None:
+    def __init__(self, x: np.ndarray, edges: np.ndarray, labels: Mapping[str, pa.Array], *, has_endpoint: bool) -> None:
         self.edges, self._has_endpoint = edges, has_endpoint
         self.inside = inside = np.flatnonzero((x >= edges[0]) & (x <= edges[-1]))
         if not len(inside):
@@ -71,7 +74,9 @@ class StratumBins:
         self.x, labels = x[inside], {name: values.take(inside) for name, values in labels.items()}
         strata, bins = Partition.of(list(labels.values()), len(inside)), len(edges) - 1
         own_bin = np.minimum(np.searchsorted(edges, self.x, "right") - 1, bins - 1)
-        codes, self.of_record, self.sizes = np.unique(strata.codes.astype(int) * bins + own_bin, False, True, True)
+        codes, self.of_record, self.sizes = np.unique(
+            strata.codes.astype(int) * bins + own_bin, return_inverse=True, return_counts=True
+        )
         if len(codes) > _MAX_OVER_STRATA:
             raise FastresidError(
                 f"The strata and bins make {len(codes):,} cells, over the limit of {_MAX_OVER_STRATA:,}. "
@@ -104,4 +109,5 @@ class StratumBins:
         return [k for k, own in enumerate(self.endpoints) if own == endpoint]
 
     def describe(self, stratum: int) -> str:
-        return describe(self.labels.select(range(self._has_endpoint, self.labels.num_columns)), stratum)
+        first = 1 if self._has_endpoint else 0  # a figure names its endpoint in the title
+        return describe(self.labels.select(range(first, self.labels.num_columns)), stratum)

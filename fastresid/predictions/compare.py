@@ -63,13 +63,23 @@ def compare(
     if len(given) < 2:
         raise FastresidError(f"A comparison needs two or more candidates, not {len(given)}. Add another table.")
     intersect = choose("match", match, ("exact", "common")) == "common"
-    tables = _read(given, names(target), censored, lloq, encoding)
-    return Comparison(tables, names(target), scale, names(key), names(stratify), intersect, units, time_units)
+    tables = _read(given, names(target), censored=censored, lloq=lloq, encoding=encoding)
+    return Comparison(
+        tables,
+        names(target),
+        scale=scale,
+        key=names(key),
+        strata=names(stratify),
+        intersect=intersect,
+        units=units,
+        time_units=time_units,
+    )
 
 
 def _read(
     given: Mapping[str, Candidate],
     targets: list[str],
+    *,
     censored: str | None,
     lloq: float | str | None,
     encoding: str | None,
@@ -97,7 +107,7 @@ def single_fit(
     source = open_table(own.data, "the table", own.labels, encoding)
     targets = names(target) or targets_in(source, own.columns)
     given = {table_name(own, "fit"): dataclasses.replace(own, data=source, labels=None)}
-    return Comparison(_read(given, targets, censored, lloq, encoding), targets, **options)
+    return Comparison(_read(given, targets, censored=censored, lloq=lloq, encoding=encoding), targets, **options)
 
 
 class Comparison:
@@ -107,6 +117,7 @@ class Comparison:
         self,
         tables: Sequence[Records],
         targets: list[str],
+        *,
         scale: str = "linear",
         key: Sequence[str] = (),
         strata: Sequence[str] = (),
@@ -128,7 +139,13 @@ class Comparison:
         refuse_hidden_endpoints(tables, self._endpoints)
         self._fits = [
             EndpointFits(
-                [t.take(index) for t in matched.common], targets, scale, label, self._endpoints, units, time_units
+                [t.take(index) for t in matched.common],
+                targets,
+                scale,
+                endpoint=label,
+                endpoint_columns=self._endpoints,
+                units=units,
+                time_units=time_units,
             )
             for label, index in by_endpoint(matched.common, self._endpoints)
         ]
@@ -180,9 +197,8 @@ class Comparison:
     def normalised(self) -> pa.Table:
         """Each model's own normalised residuals, described and not ranked."""
         rows = []
-        for fits, target, table in (
-            (fits, target, t) for fits in self._fits for target in fits.targets for t in fits.tables
-        ):
+        each = ((own, target, table) for own in self._fits for target in own.targets for table in own.tables)
+        for fits, target, table in each:
             if (own := normalised(table, target)) and len(values := own.values[~np.isnan(own.values)]):
                 row = {k: v for k, v in scores.heading(fits, target, table.name).items() if k != "scale"}
                 rms = float(np.sqrt(np.mean(np.square(values))))
@@ -195,7 +211,7 @@ class Comparison:
     def _record_table(self, k: int, table: Records, outcome: np.ndarray, more: Mapping[str, Any]) -> pa.Table:
         own = [table.roles.get("subject"), table.roles.get("time"), self._endpoints[k]]
         labels = {role: table.labels(c) for role, c in zip(("subject", "time", "endpoint"), own, strict=True) if c}
-        labels |= {"subject": table.subjects()} if own[0] else {}
+        labels |= {"subject": table.subjects()} if "subject" in table.roles else {}
         labels |= {c: table.labels(c) for c in (self._key.columns[k] if self._key else ()) if c not in own}
         results = {"observed": outcome}
         for target in self.targets:

@@ -99,7 +99,7 @@ class EndpointFits:
         return f"{words} ({inside}{' scale' if inside == 'log' else ''})" if inside else words
 
     def title(self, words: str) -> str:
-        return words if self.endpoint is None else f"{words}, endpoint {self.endpoint}"
+        return with_endpoint(words, self.endpoint)
 
 
 def by_endpoint(
@@ -117,6 +117,10 @@ def by_endpoint(
     refuse_many_endpoints(name, parts.count)
     for code, text in enumerate(label_text(labels.take(parts.first)).to_pylist()):
         yield text, np.flatnonzero(parts.codes == code)
+
+
+def with_endpoint(words: str, endpoint: str | None) -> str:
+    return words if endpoint is None else f"{words}, endpoint {endpoint}"
 
 
 def pick_endpoint(known: Sequence[str | None], endpoint: object) -> int:

@@ -10,11 +10,13 @@ from fastresid.io.nonmem import final_estimates
 from fastresid.io.values.partition import Partition
 from fastresid.predictions.reading.candidate import Candidate, finite
 from fastresid.predictions.reading.columns import TARGETS, first_of
-from fastresid.predictions.reading.precision import Precision
+from fastresid.predictions.reading.precision import RECOMPUTED
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import is_set
 from fastresid.predictions.reading.zeros import by_rounding
 
+_SAMPLE = 10_000  # records, about, whose signs are compared
+_REVERSED_ODDS = 9  # of opposite to equal signs, above which a residual is taken for predicted minus observed
 _IMPORTED = {
     "conditional": ("IWRES", "IWRE", "CIWRES", "CIWRESI", "IWRESI"),
     "typical": ("CWRES", "CWRESI", "WRES", "popWRes"),
@@ -60,7 +62,7 @@ def _without_placeholders(table: Records, name: str, target: str) -> np.ndarray:
     """NaN for a subject whose values are all 0 although it is not predicted perfectly: none was computed."""
     values = table.numbers(name)
     zeros = np.flatnonzero(values == 0)
-    odd = zeros[Precision(4).differ(table.outcome()[zeros], table.prediction(target)[zeros])]
+    odd = zeros[RECOMPUTED.differ(table.outcome()[zeros], table.prediction(target)[zeros])]
     if not len(odd) or by_rounding(table, name, len(odd)):
         return values
     subject = Partition.of([table.subjects()], table.n).codes if "subject" in table.roles else np.arange(table.n)
@@ -80,10 +82,10 @@ def normalised(table: Records, target: str) -> Normalised | None:
     usual = (monolix,) if monolix.startswith("indwres") else _IMPORTED.get(role, ())
     if not (name := first_of(table.source, f"{role}_pearson_resid", *usual)):
         return None
-    values, step = _without_placeholders(table, name, target), table.n // 10_000 + 1
+    values, step = _without_placeholders(table, name, target), table.n // _SAMPLE + 1
     table.refuse(name, np.isinf(values), "A residual must be finite")
     if np.isnan(values[0]) and np.isnan(values).all():
         return None
     agreement = np.sign(values[::step]) * np.sign(table.outcome()[::step] - table.prediction(target)[::step])
-    reversed_sign = np.sum(agreement < 0) > 9 * np.sum(agreement > 0)
+    reversed_sign = np.sum(agreement < 0) > _REVERSED_ODDS * np.sum(agreement > 0)
     return Normalised(values, f"imported {name.strip()}" + (", sign reversed" if reversed_sign else ""))

@@ -5,7 +5,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ from fastresid.predictions.reading.candidate import candidate, table_name
 from fastresid.predictions.reading.columns import missing
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.repeats import refuse_hidden_endpoints
-from fastresid.predictions.simulations import Simulations
+from fastresid.predictions.simulations import MAX_REPLICATES, Simulations
 from fastresid.predictions.tables import beside
 from fastresid.resources import memory_limit, whole_number
 
@@ -37,6 +37,15 @@ MAX_PER_SUBJECT = 1024
 # Subjects are padded to the next of these sizes, so that few shapes are compiled.
 _SIZES = np.array([4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, MAX_PER_SUBJECT])
 SINGULAR = "singular simulated covariance"
+
+
+class _Ranks(NamedTuple):
+    """For each observation."""
+
+    below: np.ndarray  # how many of its simulations lie below it
+    whitened_below: np.ndarray  # the same after decorrelation
+    mean: np.ndarray  # of its simulations
+    singular: np.ndarray  # whether its subject's simulated covariance is
 
 
 def npde(
@@ -65,7 +74,7 @@ def npde(
     A subject whose simulated covariance is singular gets null NPDE and a `status`, and is named in a warning.
     """
     seed, runtime = whole_number("seed", seed, 0, 2**63 - 1), Runtime(device, threads)
-    records, limits = read_observed(observed, censored, lloq, encoding)
+    records, limits = read_observed(observed, censored=censored, lloq=lloq, encoding=encoding)
     subjects = _subjects(records)
     refuse_hidden_endpoints([records], endpoint_columns([records]))
     if records.is_censored().all():
@@ -74,14 +83,17 @@ def npde(
         table_name(simulated, "the simulations"), candidate(simulated), records, names(key), encoding
     )
     # All replicates of a subject are needed at once, so the outcomes, and nothing else, stay in memory.
-    most = int(min(memory_limit() / 3 / 8 / records.n, 1_000_000))
+    # At 8 bytes each, they may fill a third of it.
+    most = int(min(memory_limit() / 3 / 8 / records.n, MAX_REPLICATES))
     pieces, outcome = simulations.reduce(lambda replicates: replicates.outcome, most=most), records.outcome()
     if simulations.count > 1 and all(np.all(replicate == pieces[0][0]) for piece in pieces for replicate in piece):
         raise simulations.unvarying()
     if limits is not None:
         pieces = [np.concatenate(pieces)]
         outcome = _impute(pieces[0], outcome, records.is_censored(), limits, seed)
-    return Npde(records, subjects, simulations, _rank(runtime, pieces, outcome, subjects), units, time_units)
+    return Npde(
+        records, subjects, simulations, _rank(runtime, pieces, outcome, subjects), units=units, time_units=time_units
+    )
 
 
 def _subjects(records: Records) -> Partition:
@@ -129,16 +141,16 @@ def _blocks(subjects: Partition, replicates: int, values: int) -> Iterator[tuple
             chosen = members[start : start + count]
             real = np.zeros((count, size), bool)
             real[: len(chosen)] = np.arange(size) < subjects.sizes[chosen, None]
-            places = np.resize(starts[chosen], count)[:, None] + np.arange(size) * real
+            places = np.resize(starts[chosen], count)[:, None] + np.where(real, np.arange(size), 0)
             yield places if subjects.order is None else subjects.order[places], real
 
 
-def _rank(
-    runtime: Runtime, pieces: Sequence[np.ndarray], outcome: np.ndarray, subjects: Partition
-) -> tuple[np.ndarray, ...]:
+def _rank(runtime: Runtime, pieces: Sequence[np.ndarray], outcome: np.ndarray, subjects: Partition) -> _Ranks:
     """The kernel's results for each record."""
     bounds, n = np.cumsum([0, *map(len, pieces)]), len(outcome)
-    results: tuple[np.ndarray, ...] = (np.empty(n, np.int32), np.empty(n, np.int32), np.empty(n), np.empty(n, bool))
+    results = _Ranks(
+        below=np.empty(n, np.int32), whitened_below=np.empty(n, np.int32), mean=np.empty(n), singular=np.empty(n, bool)
+    )
 
     def run(block: tuple[np.ndarray, np.ndarray]) -> None:
         places, real = block
@@ -166,7 +178,8 @@ class Npde:
         records: Records,
         subjects: Partition,
         simulations: Simulations,
-        ranked: tuple[np.ndarray, ...],
+        ranked: _Ranks,
+        *,
         units: str | None,
         time_units: str | None,
     ) -> None:

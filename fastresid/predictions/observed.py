@@ -13,7 +13,7 @@ from fastresid.predictions.reading.zeros import refuse_possible_doses
 
 
 def read_observed(
-    table: Any, censored: str | None, lloq: float | str | None, encoding: str | None
+    table: Any, *, censored: str | None, lloq: float | str | None, encoding: str | None
 ) -> tuple[Records, np.ndarray | None]:
     """The observations, and each one's limit of quantification. Censoring that no limit explains is refused."""
     records = Records(

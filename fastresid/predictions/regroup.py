@@ -13,7 +13,7 @@ from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition, flat, stable_order
 from fastresid.predictions.matching.join import SortKeys, partners
 from fastresid.predictions.matching.keys import describe
-from fastresid.predictions.reading.precision import Precision
+from fastresid.predictions.reading.precision import UNROUNDED, Precision
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import Kind
 from fastresid.predictions.reading.selection import MAX_ROWS
@@ -50,7 +50,7 @@ def _places(simulations: SimulatedTable, table: pa.Table, rows: Records) -> tupl
     """Where a table of whole replicates has each observed row of each, or -1; and whether the keys are unique."""
     n = len(table)
     replicate, row = np.divmod(np.arange(n), rows.n)
-    labels, times, precision = [pa.array(np.tile(replicate, 2))], [np.zeros(n)] * 2, Precision(15)
+    labels, times, precision = [pa.array(np.tile(replicate, 2))], [np.zeros(n)] * 2, UNROUNDED
     for own, ours in simulations.keys.items():
         column = flat(table[ours])
         if own == rows.roles.get("time") and rows.is_numeric(own) and is_number(column.type):

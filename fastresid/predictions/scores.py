@@ -1,8 +1,8 @@
 """The tables of a comparison. All follow from three sums per subject or stratum."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +12,32 @@ from fastresid.predictions.endpoints import EndpointFits
 from fastresid.predictions.tables import beside
 from fastresid.threads import in_threads
 
-Sums = dict[tuple[str, str], np.ndarray]  # by target and model: squared, absolute and plain residuals, by part
-MEASURES = ("rmse", "mae", "mean_resid")
+
+class Totals(NamedTuple):
+    """Sums of residuals, for each subject or stratum."""
+
+    squared: np.ndarray
+    absolute: np.ndarray
+    plain: np.ndarray
+
+
+Sums = dict[tuple[str, str], Totals]  # by target and model
 
 
 def sums_by(fits: EndpointFits, parts: Partition) -> Sums:
-    def add(pair: tuple[str, str]) -> np.ndarray:
-        residual = fits.residual(*pair)
+    def add(pair: tuple[str, str]) -> Totals:
+        residual = fits.residual(*pair)  # overwritten twice below, to spare two copies
         plain = parts.sum(residual)
         absolute = parts.sum(np.abs(residual, out=residual))
-        return np.stack([parts.sum(np.square(residual, out=residual)), absolute, plain])
+        return Totals(squared=parts.sum(np.square(residual, out=residual)), absolute=absolute, plain=plain)
 
     return dict(zip(fits.predicted, in_threads(add, fits.predicted), strict=True))
 
 
-def measures(means: np.ndarray, prefix: str = "") -> dict[str, Any]:
-    return {prefix + name: value for name, value in zip(MEASURES, (np.sqrt(means[0]), *means[1:]), strict=True)}
+def measures(means: Iterable[Any], prefix: str = "") -> dict[str, Any]:
+    """From the means that the fields of `Totals` give, in their order."""
+    squared, absolute, plain = means
+    return {f"{prefix}rmse": np.sqrt(squared), f"{prefix}mae": absolute, f"{prefix}mean_resid": plain}
 
 
 def heading(fits: EndpointFits, target: str, model: str) -> dict[str, Any]:
@@ -39,9 +49,9 @@ def summary_rows(fits: EndpointFits, sums: Sums, dropped: Mapping[str, int]) -> 
     rows, known = [], fits.subject_table is not None
     for (target, model), totals in sums.items():
         counts = {"n_records": fits.n, "n_dropped": dropped[model]}
-        row = heading(fits, target, model) | counts | measures(totals.sum(axis=1) / fits.n)
+        row = heading(fits, target, model) | counts | measures(total.sum() / fits.n for total in totals)
         if known:
-            equally = measures((totals / fits.subjects.sizes).mean(axis=1), "subject_")
+            equally = measures(((total / fits.subjects.sizes).mean() for total in totals), "subject_")
             row |= {"n_subjects": fits.subjects.count} | equally
         rows.append(row)
     return rows
@@ -51,7 +61,12 @@ def part_tables(fits: EndpointFits, sums: Sums, parts: Partition, labels: Mappin
     """One row for each subject or stratum."""
     first = {name: values.take(parts.first) for name, values in labels.items()}
     return [
-        beside(heading(fits, *pair), parts.count, first, {"n_records": parts.sizes} | measures(totals / parts.sizes))
+        beside(
+            heading(fits, *pair),
+            parts.count,
+            first,
+            {"n_records": parts.sizes} | measures(t / parts.sizes for t in totals),
+        )
         for pair, totals in sums.items()
     ]
 
@@ -64,8 +79,8 @@ def difference_rows(fits: EndpointFits, sums: Sums) -> list[dict[str, Any]]:
     rows, sizes, count = [], fits.subjects.sizes, fits.subjects.count
     for target, (reference, model) in itertools.product(fits.targets, itertools.combinations(fits.names, 2)):
         row = {"model": model, "reference": reference} | heading(fits, target, model)
-        for k, name in enumerate(("mse", "mae")):
-            totals = sums[target, model][k] - sums[target, reference][k]
+        ours, theirs = sums[target, model], sums[target, reference]
+        for name, totals in (("mse", ours.squared - theirs.squared), ("mae", ours.absolute - theirs.absolute)):
             mean = totals.sum() / fits.n
             deviations = (totals - sizes * mean) / fits.n
             error = np.sqrt(count / (count - 1)) * np.hypot.reduce(deviations) if count > 1 else None

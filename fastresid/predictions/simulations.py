@@ -33,6 +33,7 @@ from fastresid.predictions.regroup import Misaligned, SimulatedTable, regrouped
 from fastresid.threads import in_threads
 
 R = TypeVar("R")
+MAX_REPLICATES = 1_000_000
 _PIECE_ROWS = 1 << 18  # or one replicate if that has more
 
 
@@ -41,6 +42,14 @@ class Replicates(NamedTuple):
 
     outcome: np.ndarray
     prediction: np.ndarray | None
+
+
+class _Piece(NamedTuple):
+    """Simulated rows that should be whole replicates, and have yet to be checked."""
+
+    table: pa.Table
+    rows: Records  # the observed rows that each replicate repeats
+    before: int  # how many replicates came earlier
 
 
 class Simulations:
@@ -59,7 +68,8 @@ class Simulations:
         titled = isinstance(source, NonmemSource) and source.titled
         self._mark = roles.get("replicate", TABLE if titled else None)
         self.keys = self._shared_keys(key)  # the observed table's name for each, and ours
-        # An endpoint that only the simulations know of would be pooled. CMT alone may be a model's own business.
+        # Endpoints that only the simulations tell apart would be pooled, so their columns are read in order to refuse
+        # that. CMT is not among them: a model may use several compartments for one endpoint.
         told = any(changes(observed.labels(name)).any() for name in observed.endpoints)
         told |= "endpoint" in observed.candidate.columns
         self._endpoints = [] if told else all_of(source, *(name for name in ENDPOINTS if name != "CMT"))
@@ -87,7 +97,7 @@ class Simulations:
             )
         return keys
 
-    def _pieces(self, predictions: bool) -> Iterator[pa.Table]:
+    def _pieces(self, *, predictions: bool) -> Iterator[pa.Table]:
         """The rows that the table itself does not mark as doses or as missing."""
         numeric = [self.roles["observed"], *self._markers.columns, self.roles["typical"] if predictions else None]
         wanted = dict.fromkeys(filter(None, numeric), Role.NUMBER)
@@ -103,7 +113,7 @@ class Simulations:
                 piece = table.slice(offset, _PIECE_ROWS)
                 numbers = {c: require_numbers(c, piece[c], self.source, start + offset) for c in self._markers.columns}
                 kinds = self._markers.kinds(numbers.__getitem__, len(piece))
-                yield piece.filter(kinds == 0) if kinds.any() else piece
+                yield piece.filter(kinds == Kind.OBSERVATION.value) if kinds.any() else piece
             if not self._markers.columns:
                 yield table
             start += len(table)
@@ -192,10 +202,10 @@ class Simulations:
             )
         return converted
 
-    def _whole_replicates(self, predictions: bool) -> Iterator[tuple[pa.Table, Records, int]]:
+    def _whole_replicates(self, *, predictions: bool) -> Iterator[_Piece]:
         held: list[pa.Table] = []
         rows, size, before = None, 0, 0
-        pieces = self._pieces(predictions)
+        pieces = self._pieces(predictions=predictions)
         if self._mark and not self._in_order:
             pieces = regrouped(SimulatedTable(self.name, self.source, self.keys), pieces, self._mark, self._layouts())
         while True:
@@ -209,11 +219,11 @@ class Simulations:
             rows = rows or self._layout(table.slice(0, 2 * self._observed.n_rows))
             step, whole = max(_PIECE_ROWS // rows.n, 1) * rows.n, size - size % rows.n
             for start in range(0, whole, step):
-                yield table.slice(start, min(step, whole - start)), rows, before + start // rows.n
+                yield _Piece(table.slice(start, min(step, whole - start)), rows, before + start // rows.n)
             held, size, before = [table.slice(whole)], size - whole, before + whole // rows.n
             if piece is None:
                 if size:
-                    yield held[0], rows, before
+                    yield _Piece(held[0], rows, before)
                 return
 
     def _refuse_lost_records(self, table: pa.Table, rows: Records) -> None:
@@ -227,7 +237,7 @@ class Simulations:
             )
             rows.refuse(rows.roles["observed"], drawn & (rows.own(rows.kinds) == Kind.UNSCORED), remedy)
 
-    def _checked(self, table: pa.Table, rows: Records, before: int, predictions: bool) -> Replicates:
+    def _checked(self, table: pa.Table, rows: Records, before: int, *, predictions: bool) -> Replicates:
         at = self._first_difference(table, rows)
         if at is not None or len(table) % rows.n:
             raise self._misaligned(table, rows, len(table) if at is None else at, before)
@@ -243,16 +253,16 @@ class Simulations:
         outcome = self._matrix(table, self.roles["observed"], rows, before)
         return Replicates(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
 
-    def _reduce(self, work: Callable[[Replicates], R], predictions: bool, most: int) -> list[R]:
-        def run(item: tuple[pa.Table, Records, int]) -> tuple[R, pa.Array | None, int]:
+    def _reduce(self, work: Callable[[Replicates], R], *, predictions: bool, most: int) -> list[R]:
+        def run(item: _Piece) -> tuple[R, pa.Array | None, int]:
             table, rows, before = item
-            replicates = self._checked(table, rows, before, predictions)
+            replicates = self._checked(table, rows, before, predictions=predictions)
             if before + len(replicates.outcome) > most:
                 raise FastresidError(f"{self.name} has over {most:,} replicates, the limit for this data. Give fewer.")
             marks = flat(table[self._mark].take(np.arange(0, len(table), rows.n))) if self._mark else None
             return work(replicates), marks, len(replicates.outcome)
 
-        results, marks, counts = zip(*in_threads(run, self._whole_replicates(predictions)), strict=True)
+        results, marks, counts = zip(*in_threads(run, self._whole_replicates(predictions=predictions)), strict=True)
         self.count = sum(counts)
         if self._mark:
             self._check_marks(pa.concat_arrays(marks))
@@ -270,9 +280,11 @@ class Simulations:
                 "Give each replicate its own label, or name the right column with --column replicate=NAME."
             )
 
-    def reduce(self, work: Callable[[Replicates], R], *, predictions: bool = False, most: int = 1_000_000) -> list[R]:
+    def reduce(
+        self, work: Callable[[Replicates], R], *, predictions: bool = False, most: int = MAX_REPLICATES
+    ) -> list[R]:
         """`work` on each piece as it is read, in a few threads. Outcomes are on the observed table's scale."""
-        return self._read(lambda: self._reduce(work, predictions, most))
+        return self._read(lambda: self._reduce(work, predictions=predictions, most=most))
 
     def unvarying(self) -> FastresidError:
         return FastresidError(
@@ -284,7 +296,9 @@ class Simulations:
         """The population prediction of each observation, in each of the first two replicates."""
 
         def read() -> np.ndarray:
-            pieces = (self._checked(*item, predictions=True).prediction for item in self._whole_replicates(True))
+            pieces = (
+                self._checked(*item, predictions=True).prediction for item in self._whole_replicates(predictions=True)
+            )
             return np.array(list(itertools.islice((row for b in pieces if b is not None for row in b), 2)))
 
         return self._read(read)

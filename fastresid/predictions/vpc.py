@@ -63,16 +63,29 @@ def vpc(
         raise FastresidError(f"interval is {interval:g}, but must be between 0 and 1, as 0.9.")
     if prediction_corrected and lloq is not None:
         raise FastresidError("Prediction correction cannot place censored outcomes. Use it or --lloq, not both.")
-    records, limits = read_observed(observed, censored, lloq, encoding)
+    records, limits = read_observed(observed, censored=censored, lloq=lloq, encoding=encoding)
     if (x := x or records.roles.get("time")) is None:
         raise missing(records.source, "time", "time")
     (endpoint,) = endpoint_columns([records])
     refuse_hidden_endpoints([records], [endpoint], names(stratify))
     labels = {"endpoint": records.labels(endpoint)} if endpoint and list(by_endpoint([records], [endpoint])) else {}
     labels |= {name: records.labels(name) for name in names(stratify) if name != endpoint}
-    binned = StratumBins(records.complete(x), bin_edges(records.complete(x), bins), labels, endpoint is not None)
+    binned = StratumBins(
+        records.complete(x), bin_edges(records.complete(x), bins), labels, has_endpoint=endpoint is not None
+    )
     candidates = [Simulations(*pair, records, names(key), encoding) for pair in _candidates(simulated).items()]
-    return Vpc(records, limits, binned, candidates, shares, interval, prediction_corrected, x, units, time_units)
+    return Vpc(
+        records,
+        limits,
+        binned,
+        candidates,
+        shares=shares,
+        interval=interval,
+        corrected=prediction_corrected,
+        x=x,
+        units=units,
+        time_units=time_units,
+    )
 
 
 def _candidates(simulated: Any) -> dict[str, Candidate]:
@@ -94,6 +107,7 @@ class Vpc:
         limits: np.ndarray | None,
         binned: StratumBins,
         candidates: Sequence[Simulations],
+        *,
         shares: np.ndarray,
         interval: float,
         corrected: bool,
@@ -105,7 +119,7 @@ class Vpc:
         self.binned, self.interval, self.corrected, self.x_name = binned, interval, corrected, x.strip()
         self.units, self.time_units = units, time_units
         self.endpoints = list(dict.fromkeys(binned.endpoints))
-        self.statistics = [f"p{100 * share:g}" for share in shares] + ["below_lloq"] * (limits is not None)
+        self.statistics = [f"p{100 * share:g}" for share in shares] + ([] if limits is None else ["below_lloq"])
         self.limits = None if limits is None else self._limit_of_bins(limits)
         self.notes = reading_notes(records, [list(own.keys) for own in candidates])
         if outside := records.n - len(binned.inside):
@@ -195,7 +209,7 @@ class Vpc:
             if (
                 first is not None
                 and np.array_equal(first[0], first[-1])
-                and not np.allclose(first[0], typical, 1e-3, 0)
+                and not np.allclose(first[0], typical, rtol=1e-3, atol=0)
             ):
                 typical = first[0]
                 self.notes.append(

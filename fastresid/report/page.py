@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_ROWS = 200  # of each table
-_DPI = 150
+_DPI, _SHOWN_DPI = 150, 110  # a picture is stored finer than the page shows it
 
 
 def _cell(value: Any) -> str:
@@ -40,7 +40,7 @@ def _figure(caption: str, figure: Figure) -> dict[str, Any]:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=_DPI)
     data = base64.b64encode(picture.getvalue()).decode()
-    return {"caption": caption, "data": data, "width": round(figure.get_figwidth() * 110)}
+    return {"caption": caption, "data": data, "width": round(figure.get_figwidth() * _SHOWN_DPI)}
 
 
 def write_report(

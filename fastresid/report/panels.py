@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 MAX_POINTS = 5000  # more are drawn as a density
 MOST_TICKS = 60
+_MOST_LETTERS_ACROSS = 40  # in the names of all levels; more are turned upright
+_FEW_POINTS = 500  # are drawn larger
 TREND_CAPTION = "The orange line joins the means of bins with about equally many records."
-_WIDE, _HIGH = 160, 120  # its cells
+_WIDE, _HIGH = 160, 120  # the squares of a density, across and up
 _SPARSE = 3  # a cell with at most this many records shows them as points
 _SHADES = ["#cfe3f1", BLUE, "#001a2b"]
 
@@ -48,7 +50,7 @@ def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) 
     if not len(x):
         say_absent(axes, "No values to draw")
     if len(x) <= MAX_POINTS:
-        few = len(x) <= 500
+        few = len(x) <= _FEW_POINTS
         axes.scatter(x, y, s=14 if few else 6, color=BLUE, alpha=0.65 if few else 0.45, linewidths=0, gid="records")
         return
     cells = np.empty(len(x), np.int32)
@@ -106,8 +108,11 @@ def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: 
             seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
         )
         names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
-        upright, step = sum(len(name) + 1 for name in names) > 40, 1 + (count > MOST_TICKS // 2)
-        panel.set_xticks(range(1, count + 1, step), names[::step], rotation=90 * upright, fontsize=9 - 2 * upright)
+        upright = sum(len(name) + 1 for name in names) > _MOST_LETTERS_ACROSS
+        step = 2 if count > MOST_TICKS // 2 else 1
+        panel.set_xticks(
+            range(1, count + 1, step), names[::step], rotation=90 if upright else 0, fontsize=7 if upright else 9
+        )
 
 
 def explain_density(figure: Figure) -> None:

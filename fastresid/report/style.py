@@ -64,6 +64,10 @@ def short(label: object, most: int = 36) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
+def with_units(words: str, units: str | None) -> str:
+    return f"{short(words)} ({units})" if units else short(words)
+
+
 def grid(rows: int, columns: int, title: str, size: Limits = (3.5, 2.7), **sharing: Any) -> tuple[Figure, np.ndarray]:
     """A figure and its rows of axes, each of `size` inches. They share both scales unless told otherwise."""
     from fastresid.report.canvas import PlainTextFigure

@@ -68,7 +68,7 @@ def _first_faults(tables: list[pa.Table], count: int) -> np.ndarray:
 
 
 def _judge_fits(status: np.ndarray, estimates: Estimates, rows: np.ndarray, summary: pa.Table) -> None:
-    """The estimates' own word on each fit comes before any fault that it explains."""
+    """Fail the replicates whose estimates say so. That replaces an earlier status, of which it is the likely cause."""
     if "n_records" in estimates.numbers:
         stated, step = estimates.values("n_records", rows), len(summary) // len(rows)
         used, missing = (summary[name].to_numpy()[::step] for name in ("n_records", "n_missing"))
@@ -117,7 +117,7 @@ class _Entries(NamedTuple):
     is_replicate: np.ndarray
 
     @staticmethod
-    def absent(labels: pa.Table, status: str, file: str | None, is_replicate: bool) -> "_Entries":
+    def absent(labels: pa.Table, status: str, file: str | None, *, is_replicate: bool) -> "_Entries":
         n = len(labels)
         return _Entries(
             labels, np.full(n, status, object), np.full(n, file, object), np.full(n, -1), np.full(n, is_replicate)
@@ -141,7 +141,7 @@ def _once_each(entries: _Entries) -> _Entries:
     return entries
 
 
-def _without_records(estimates: Estimates, seen: pa.Table, unreadable: bool) -> _Entries:
+def _without_records(estimates: Estimates, seen: pa.Table, *, unreadable: bool) -> _Entries:
     labels = estimates.unmatched(seen)
     where = "any file that could be read" if unreadable else "any file"
     lost = _Entries.absent(labels, f"missing records: none in {where}", file=None, is_replicate=True)
@@ -161,7 +161,9 @@ def _in_order(entries: _Entries) -> _Entries:
     return entries.take(pc.sort_indices(entries.labels, [(name, "ascending") for name in keys]).to_numpy())
 
 
-def _sought(entries: _Entries, estimates: Estimates | None, rows: np.ndarray, complete: bool) -> dict[str, np.ndarray]:
+def _sought(
+    entries: _Entries, estimates: Estimates | None, rows: np.ndarray, *, complete: bool
+) -> dict[str, np.ndarray]:
     """`rows` are the estimates' rows for the parts' replicates."""
 
     def stated(column: str) -> np.ndarray:
@@ -176,7 +178,7 @@ def _sought(entries: _Entries, estimates: Estimates | None, rows: np.ndarray, co
     }
 
 
-def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | None, complete: bool) -> Accounts:
+def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | None, *, complete: bool) -> Accounts:
     """If `complete`, these are all of the study's files, so estimates that match none of them lack their records."""
     filled = {file: part for file, part in parts.items() if part.summary is not None}
     summaries: list[pa.Table] = [part.summary for part in filled.values()]
@@ -207,7 +209,7 @@ def account(parts: Mapping[Path, Part], by: list[str], estimates: Estimates | No
         labels=entries.labels,
         status=entries.status,
         is_replicate=entries.is_replicate,
-        sought=_sought(entries, estimates, rows, complete),
+        sought=_sought(entries, estimates, rows, complete=complete),
         summary=_rows(summary, count, entries),
         checks=_rows(checks, count, entries),
     )

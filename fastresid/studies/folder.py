@@ -46,7 +46,8 @@ class Folder:
         self._made = {"format": FORMAT, "fastresid": __version__, "settings": plan.to_dict()}
         theirs = [name for name in (*(f"{t}.parquet" for t in TABLES), "parts") if (path / name).exists()]
         try:
-            if (path / MANIFEST).exists():  # looked for second, since another shard writes it first
+            # Another shard writes the manifest before its parts. Looking in the opposite order never finds parts alone.
+            if (path / MANIFEST).exists():
                 self._refuse_other_formats()
             elif theirs:
                 raise FastresidError(f"{path} holds a {theirs[0]} that no study wrote. Choose another folder.")
@@ -80,7 +81,7 @@ class Folder:
         if self.estimates is None or summary is None:
             return ""
         rows, model = self.estimates.rows(summary.select(self.plan.by)), self.plan.model
-        wanted = [*group_parameters(model), *record_parameters(model), "n_records"]  # the count can clear a repeat
+        wanted = [*group_parameters(model), *record_parameters(model), "n_records"]  # see `written_twice`
         used = [name for name in wanted if name in self.estimates.numbers]
         values = np.array([np.minimum(rows, 0), *(self.estimates.values(name, rows) for name in used)], float)
         return _hash([used, hashlib.sha256(np.where(np.isnan(values), np.nan, values).tobytes()).hexdigest()])
@@ -126,7 +127,9 @@ class Folder:
         if about["estimates"] != self._estimates_digest(summary):
             return None
         references = {column: [Reference(*one) for one in found] for column, found in about["references"].items()}
-        part = Part(summary, checks, about["levels"], references, about["stamp"], about["digest"])
+        part = Part(
+            summary, checks, levels=about["levels"], references=references, stamp=about["stamp"], digest=about["digest"]
+        )
         return None if about["file"] != str(file) and part.mentions(about["file"]) else part
 
     def publish(self, tables: tuple[pa.Table, ...], inputs: dict[str, Any]) -> None:

@@ -31,8 +31,10 @@ def _main_effects(model: GLMM) -> dict[str, list[str]]:
 def references_of(batch: Batch) -> References:
     found: References = {}
     for column, named in _main_effects(batch.job.model).items():
-        cells = Partition.of([batch.table[column]], len(batch.table), batch.all_groups)
-        rows = cells.first if batch.rows is None else batch.rows[np.unique(cells.codes[batch.rows], True)[1]]
+        pairs = Partition.of([batch.table[column]], len(batch.table), batch.all_groups)  # of a replicate and a level
+        rows = (
+            pairs.first if batch.rows is None else batch.rows[np.unique(pairs.codes[batch.rows], return_index=True)[1]]
+        )
         labels: list[str | None] = [None] * len(batch.status)
         counts = np.zeros(len(batch.status), int)
         texts = label_text(batch.table[column].take(rows)).to_pylist()
@@ -69,7 +71,7 @@ def judge_references(status: np.ndarray, references: References) -> None:
             )
 
 
-def audit_named_levels(model: GLMM, files: Sequence[Levels], records_lost: bool) -> None:
+def audit_named_levels(model: GLMM, files: Sequence[Levels], *, records_lost: bool) -> None:
     """Refuse a level of the model that no replicate has, unless it may have been in records that were lost."""
     # Beside an intercept, a misspelt main effect leaves two levels without a coefficient, which fails each replicate.
     has_intercept = any(not term for term, _ in model.coefficients)

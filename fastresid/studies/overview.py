@@ -44,7 +44,7 @@ def _counts(accounts: Accounts, scenarios: Partition) -> dict[str, pa.Array]:
     return {name: pa.array(n, mask=(n == 0) & unknown.get(name, False)) for name, n in counts.items()}
 
 
-def _mean(scenarios: Partition, name: str, values: np.ndarray, rate: bool) -> dict[str, pa.Array]:
+def _mean(scenarios: Partition, name: str, values: np.ndarray, *, rate: bool) -> dict[str, pa.Array]:
     present = ~np.isnan(values)
     n = scenarios.sum(present)
     with np.errstate(all="ignore"):

@@ -66,7 +66,7 @@ class Part(NamedTuple):
 
     @staticmethod
     def failure(error: str) -> "Part":
-        return Part(None, None, {}, {}, [], "", error)
+        return Part(summary=None, checks=None, levels={}, references={}, stamp=[], digest="", error=error)
 
     def mentions(self, text: str) -> bool:
         tables = [table for table in (self.summary, self.checks) if table is not None]

@@ -60,16 +60,16 @@ def _candidates(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     bounds = bounds_of(groups.sizes)
     start = np.repeat(bounds[:-1], groups.sizes)
     again = np.flatnonzero((codes == codes[start]) & (y == y[start]) & (eta == eta[start]))
-    part = np.searchsorted(bounds, again, "right") - 1
-    first = bounds[part]
-    length = np.minimum(again - first, bounds[part + 1] - again)
+    group = np.searchsorted(bounds, again, "right") - 1
+    first = bounds[group]
+    length = np.minimum(again - first, bounds[group + 1] - again)
     keep = length >= _SHORTEST
     if not keep.any():
         return
     # Running sums of hashes compare whole stretches at once. They wrap around, which does no harm.
     hashes = mix(mix(mix(y.view(np.uint64)) + eta.view(np.uint64)) + codes.astype(np.uint64))
     sums = np.append(np.uint64(0), np.cumsum(hashes))
-    part, first, again, length = part[keep], first[keep], again[keep], length[keep]
+    group, first, again, length = group[keep], first[keep], again[keep], length[keep]
     same = sums[first + length] - sums[first] == sums[again + length] - sums[again]
 
     def vary(values: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def _candidates(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
 
     varies = vary(y) & vary(codes) if batch.factors else vary(y)
     for k in np.flatnonzero(same & varies):
-        yield int(batch.live[part[k]]), order[first[k] :][: length[k]], order[again[k] :][: length[k]]
+        yield int(batch.live[group[k]]), order[first[k] :][: length[k]], order[again[k] :][: length[k]]
 
 
 def _counted_by_the_fit(batch: Batch) -> np.ndarray:

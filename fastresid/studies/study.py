@@ -136,7 +136,7 @@ def _without_replicates(parts: dict[Path, Part], shard: str | tuple[int, int] | 
     return Study(status, status, pa.table({}))
 
 
-def _warn_of_gaps(result: Study, parts: dict[Path, Part], has_estimates: bool) -> None:
+def _warn_of_gaps(result: Study, parts: dict[Path, Part], *, has_estimates: bool) -> None:
     """Say what was not computed, where no replicate's failure says it."""
     empty = [file for file, part in parts.items() if part.summary is None and part.error is None]
     if empty and not has_estimates:
@@ -189,10 +189,12 @@ def _refuse_if_no_file_fits(plan: Plan, estimates: Estimates | None, files: list
     errors = []
     for file in files:
         try:
-            job = plan.verbs(file, estimates, runtime)[1].job
+            _, checker = plan.verbs(file, estimates, runtime)
+            job = checker.job
             for name in job.columns():
                 require_column(name, job.source.names, file)
             return
         except FastresidError as error:
             errors.append(error)
+    # A plain refusal says more about the model or the options than an unreadable file does.
     raise min(errors, key=lambda error: type(error) is not FastresidError)

@@ -38,7 +38,7 @@ class Joined:
             self.type = kind if before is None else common_type(before, kind)
         return before is not None and self.type != before
 
-    def may_hold_twins(self, piece: pa.ChunkedArray, stored: bool) -> bool:
+    def may_hold_twins(self, piece: pa.ChunkedArray, *, stored: bool) -> bool:
         """`stored` says that the piece's type is its file's own, and was not inferred from text."""
         if not (self.role.is_label and self.as_text):
             return False

@@ -92,7 +92,7 @@ class Partition:
     def of(columns: Sequence[Any], n: int, within: "Partition | None" = None) -> "Partition":
         """By the labels in `columns` together, which restart in each part of `within`."""
         if not columns or not n:
-            return within or Partition(np.array([0, n][: 1 + (n > 0)]))
+            return within or Partition(np.array([0, n] if n else [0]))
         columns = [flat(column) for column in columns]
         edge = np.ones(n + 1, bool)
         edge[1:n] = functools.reduce(np.logical_or, map(changes, columns))

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import re
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from fastresid.io.values.spelling import spelt
 
 _WHOLE_AS_FLOAT = r"^-?([0-9]+\.0|[1-9](\.[0-9]+)?e\+[0-9]+)$"
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.0)?")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_PLAIN_SPELLING = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # no + or leading 0
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9:]+(\.[0-9]+)?(Z|[+-][0-9:]+)?)?")
 _TRUTHS = {"TRUE": "TRUE", "FALSE": "TRUE", "True": "True", "False": "True", "true": "true", "false": "true"}
 _MOST_CODES = 1 << 16  # a column with more distinct numbers holds measurements
@@ -49,11 +50,15 @@ def _may_hold_floats(text: pa.Array) -> bool:
     return (b"." in raw and pc.any(pc.ends_with(text, ".0")).as_py()) or (b"+" in raw and b"e+" in raw)
 
 
-def _moment(label: str) -> tuple[datetime.datetime, str] | None:
-    """The time, and the digits of its fraction, which may be finer than Python's."""
+class _Moment(NamedTuple):
+    time: datetime.datetime
+    fraction: str  # of a second, in digits, since it may be finer than Python's
+
+
+def _moment(label: str) -> _Moment | None:
     try:
         match = _DATE.fullmatch(label)
-        return (datetime.datetime.fromisoformat(label), (match[2] or "").rstrip(".0")) if match else None
+        return _Moment(datetime.datetime.fromisoformat(label), (match[2] or "").rstrip(".0")) if match else None
     except ValueError:
         return None
 
@@ -68,7 +73,7 @@ def _precision(kinds: set[pa.DataType]) -> Callable[[str], Hashable] | None:
 
 def _meaning(label: str, precision: Callable[[str], Hashable] | None) -> Hashable:
     """`precision` is that of any fractions stored as numbers. They have no spelling, so 1.50 could be their 1.5."""
-    if precision and _NUMBER.fullmatch(label):
+    if precision and _PLAIN_SPELLING.fullmatch(label):
         with np.errstate(over="ignore"):
             return precision(label)
     if _WHOLE.fullmatch(label):
@@ -85,7 +90,7 @@ def refuse_twins(name: str, pieces: Sequence[pa.Array], where: str) -> None:
         labels.update(zip(piece.to_pylist() if is_text(piece.type) else plain, plain, strict=True))
     if any(pa.types.is_timestamp(kind) or pa.types.is_date(kind) for kind in kinds):
         moments = list(map(_moment, labels))
-        if None in moments or len({moment[0].tzinfo is None for moment in moments if moment}) > 1:
+        if None in moments or len({moment.time.tzinfo is None for moment in moments if moment}) > 1:
             raise FastresidError(
                 f"Column {name!r} of {where} holds dates in some files, and in others labels that cannot be matched "
                 "to them. Give it one type in all files, with a time zone in all or none."

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ACROSS = 6
+_SAMPLED, _WORST = 1000, 50  # records that are drawn of a subject with too many
 _LINES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
 
 
@@ -42,7 +43,7 @@ def _choose(fits: EndpointFits, subjects: int | Sequence[Any]) -> tuple[np.ndarr
     count = whole_number("subjects", subjects, 1, MAX_PANELS)
     if parts.count <= count:
         return np.arange(parts.count), f"All {parts.count} {word}s, in order of appearance"
-    errors = np.sum([totals[0] for totals in sums_by(fits, parts).values()], axis=0) / parts.sizes
+    errors = np.sum([totals.squared for totals in sums_by(fits, parts).values()], axis=0) / parts.sizes
     chosen = np.argsort(errors, kind="stable")[np.linspace(parts.count - 1, 0, count).round().astype(int)[::-1]]
     pooled = ", pooled over the candidates" if len(fits.names) > 1 else ""
     return chosen, f"{count} of {parts.count:,} {word}s, evenly spaced from the best RMSE to the worst{pooled}"
@@ -53,12 +54,12 @@ def _thinned(fits: EndpointFits, rows: np.ndarray) -> np.ndarray:
     if len(rows) <= MAX_POINTS:
         return np.arange(len(rows))
     errors = (np.abs(fits.observed[rows] - predicted[rows]) for predicted in fits.predicted.values())
-    worst = [np.argpartition(error, -50)[-50:] for error in errors]
-    return np.unique(np.concatenate([np.linspace(0, len(rows) - 1, 1000).astype(int), *worst]))
+    worst = [np.argpartition(error, -_WORST)[-_WORST:] for error in errors]
+    return np.unique(np.concatenate([np.linspace(0, len(rows) - 1, _SAMPLED).astype(int), *worst]))
 
 
 @styled
-def individuals(fits: EndpointFits, subjects: int | Sequence[Any] = _ACROSS, free_y: bool = False) -> Figure:
+def individuals(fits: EndpointFits, subjects: int | Sequence[Any] = _ACROSS, *, free_y: bool = False) -> Figure:
     fits.require_subjects()
     chosen, how = _choose(fits, subjects)
     labels = label_text(fits.subject_labels.take(fits.subjects.first[chosen]))

@@ -11,10 +11,10 @@ import pyarrow as pa
 from scipy.special import ndtri
 
 from fastresid.errors import FastresidError, choose
-from fastresid.predictions.figures.labels import with_endpoint, with_units
+from fastresid.predictions.endpoints import with_endpoint
 from fastresid.report.page import write_report
 from fastresid.report.panels import TREND_CAPTION, cloud, explain_density, residual_panel, say_absent
-from fastresid.report.style import BLUE, GREY, INK, grid, limits, styled
+from fastresid.report.style import BLUE, GREY, INK, grid, limits, styled, with_units
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

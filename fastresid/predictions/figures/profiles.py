@@ -9,7 +9,7 @@ from fastresid.io.values.partition import Partition
 from fastresid.predictions.endpoints import EndpointFits, rescaled
 from fastresid.predictions.reading.columns import first_of
 from fastresid.predictions.reading.records import Records
-from fastresid.predictions.reading.rows import Kind
+from fastresid.predictions.reading.rows import EVID_RESET, Kind
 
 # A gap is long if it exceeds both multiples. Sampling that slows down steadily has none.
 _TIMES_MEDIAN, _TIMES_NEIGHBOUR = 5, 10
@@ -71,7 +71,7 @@ class Profiles:
 
     def _occasions(self, rows: Records, time: np.ndarray, records: np.ndarray) -> np.ndarray:
         """A number for each of a subject's rows, which changes at each reset."""
-        reset = rows.numbers(rows.markers.evid) >= 3 if rows.markers.evid else np.zeros(rows.n, bool)
+        reset = rows.numbers(rows.markers.evid) >= EVID_RESET if rows.markers.evid else np.zeros(rows.n, bool)
         name = first_of(rows.source, "OCC", "occasion", "PERIOD")
         if rows.titled or (not name and _restarts(time[np.sort(records)])):
             reset[1:] |= time[1:] < time[:-1]

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from fastresid.errors import FastresidError, choose
 from fastresid.predictions.bins import StratumBins
-from fastresid.predictions.figures.labels import with_endpoint, with_units
+from fastresid.predictions.endpoints import with_endpoint
 from fastresid.report.page import write_report
 from fastresid.report.panels import MAX_POINTS, say_absent
-from fastresid.report.style import BLUE, GREY, INK, ORANGE, VERMILION, grid, limits, short, styled
+from fastresid.report.style import BLUE, GREY, INK, ORANGE, VERMILION, grid, limits, short, styled, with_units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

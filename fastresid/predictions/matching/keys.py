@@ -11,7 +11,7 @@ from fastresid.io.values.columns import require_column
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition, changes
 from fastresid.predictions.reading.columns import first_of, is_residual_table
-from fastresid.predictions.reading.precision import Precision
+from fastresid.predictions.reading.precision import UNROUNDED, Precision
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.values import alike, printed_digits
 
@@ -105,7 +105,7 @@ class Key:
     @functools.cached_property
     def precision(self) -> Precision:
         if (part := self._time) is None:
-            return Precision(15)
+            return UNROUNDED
         each = (t.precision(names[part]) for t, names in zip(self._tables, self.columns, strict=True))
         return functools.reduce(Precision.coarser, each)
 

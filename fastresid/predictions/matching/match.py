@@ -52,7 +52,12 @@ def match_records(tables: Sequence[Records], key: Key | None, *, intersect: bool
     """A record censored in any candidate is left out of all. One table needs no key."""
     flags, none = [table.is_censored() for table in tables], np.zeros(0, np.int64)
     any_censored = any(flag.any() for flag in flags)
-    unchanged = Matched(list(tables), [t.take(none) for t in tables], [none] * len(tables), [0] * len(tables))
+    unchanged = Matched(
+        common=list(tables),
+        dropped=[t.take(none) for t in tables],
+        lacking=[none] * len(tables),
+        censored=[0] * len(tables),
+    )
     if key is None or _in_step(key, tables):
         if not any_censored:
             return unchanged
@@ -68,10 +73,10 @@ def match_records(tables: Sequence[Records], key: Key | None, *, intersect: bool
         lacking[place < 0] |= 1 << k
     common, extra = (lacking == 0) & ~censored, (lacking != 0) & ~censored
     matched = Matched(
-        [table.take(place[common]) for table, place in zip(tables, places, strict=True)],
-        [table.take(place[extra & (place >= 0)]) for table, place in zip(tables, places, strict=True)],
-        [lacking[extra & (place >= 0)] for place in places],
-        [int(np.count_nonzero(censored & (place >= 0))) for place in places],
+        common=[table.take(place[common]) for table, place in zip(tables, places, strict=True)],
+        dropped=[table.take(place[extra & (place >= 0)]) for table, place in zip(tables, places, strict=True)],
+        lacking=[lacking[extra & (place >= 0)] for place in places],
+        censored=[int(np.count_nonzero(censored & (place >= 0))) for place in places],
     )
     if key and extra.any() and not (intersect and common.any()):
         remedy = f"Use --match common to compare the {np.count_nonzero(common):,} that all have."
@@ -108,13 +113,13 @@ def _hint(a: Records, b: Records) -> str:
         for linear, logged in ((a.name, b.name), (b.name, a.name)):
             x, y = values[linear], values[logged]
             for base, log in (("log", np.log), ("base-10 log", np.log10)):
-                if np.any(x > 0) and np.allclose(log(x[x > 0]), y[x > 0], 1e-3, 1e-3):
+                if np.any(x > 0) and np.allclose(log(x[x > 0]), y[x > 0], rtol=1e-3, atol=1e-3):
                     remedy = f"Declare it with --logged {logged}, or Candidate(scale='log')."
                     remedy = remedy if base == "log" else "Convert it to the natural log, and declare it with --logged."
                     return f"The outcome of {logged} looks like the {base} of {linear}'s. {remedy}"
         x, y = values[a.name], values[b.name]
         ratios = (y / x)[(x != 0) | (y != 0)]
-        if len(ratios) > 1 and np.allclose(ratios, ratios[0], 1e-3, 0) and 1e-3 < abs(ratios[0] - 1) < np.inf:
+        if len(ratios) > 1 and np.allclose(ratios, ratios[0], rtol=1e-3, atol=0) and 1e-3 < abs(ratios[0] - 1) < np.inf:
             return (
                 f"The outcome of {b.name} looks like a multiple of {a.name}'s, {ratios[0]:.4g} times it. Use one unit."
             )
@@ -146,7 +151,7 @@ def check_agreement(tables: Sequence[Records], key: Key, strata: Sequence[str]) 
     def check_labels(what: str, holders: list[tuple[Records, str]]) -> None:
         for holder in holders[1:]:
             pair = [(table.name, table.labels(name)) for table, name in (holders[0], holder)]
-            if (differ := labels_differ(pair[0][1], pair[1][1])).any():
+            if (differ := labels_differ(*(labels for _, labels in pair))).any():
                 k = int(np.argmax(differ))
                 shown = [f"{label_text(labels[k : k + 1])[0].as_py()} in {name}" for name, labels in pair]
                 raise refuse(

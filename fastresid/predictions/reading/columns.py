@@ -125,7 +125,9 @@ def _outcome_of_residuals(source: Source) -> dict[str, str]:
             outcome = outcome / values[trials][rows] if trials else outcome
             if "response" in pair[1]:
                 return bool(np.all(np.abs(outcome - mean - residual) <= 1e-9 * (np.abs(mean) + np.abs(residual))))
-            return bool(np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, 1e-7, 0)))
+            return bool(
+                np.all((np.sign(outcome - mean) == np.sign(residual)) | np.isclose(outcome, mean, rtol=1e-7, atol=0))
+            )
 
     stages = (slice(1000), slice(None))  # the first rows markers out most columns cheaply
     for name, after in zip(copied, [*copied[1:], ""], strict=True):

@@ -15,6 +15,8 @@ def _unit(values: np.ndarray, digits: int) -> np.ndarray:
 
 
 class Precision(NamedTuple):
+    """How a column of numbers was rounded when it was printed."""
+
     digits: int  # significant ones
     step: float = 0.0  # of the last decimal, in a column that is printed with a fixed number of them
 
@@ -48,3 +50,8 @@ class Precision(NamedTuple):
             a, b = (np.broadcast_to(values, unequal.shape)[unequal] for values in (a, b))
             unequal[unequal] = ~(np.abs(a - b) <= self.slack(np.maximum(np.abs(a), np.abs(b))))
         return unequal
+
+
+UNROUNDED = Precision(15)
+NONMEM_DEFAULT = Precision(5)
+RECOMPUTED = Precision(4)  # of a value worked out from others that NONMEM rounded, which costs a digit

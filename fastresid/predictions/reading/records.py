@@ -71,8 +71,12 @@ class Records(Selection):
 
     def _mark_missing(self, name: str, kinds: np.ndarray, kind: Kind) -> None:
         if not span(values := self.numbers(name)) <= LARGEST:
-            kinds[np.isnan(values) & (kinds == 0)] = kind
-            self.refuse(name, (np.abs(values) > LARGEST) & (kinds == 0), f"Values must lie within ±{LARGEST}")
+            kinds[np.isnan(values) & (kinds == Kind.OBSERVATION.value)] = kind
+            self.refuse(
+                name,
+                (np.abs(values) > LARGEST) & (kinds == Kind.OBSERVATION.value),
+                f"Values must lie within ±{LARGEST}",
+            )
 
     def _classify(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Each row's kind, and the doubts of `judge_zeros`."""
@@ -92,11 +96,13 @@ class Records(Selection):
         limit = self.limit(self.lloq)
         doubts = judge_zeros(self, kinds, limit) if self.markers.scores else None
         if limit is not None:
-            kinds[(self.numbers(outcome) < limit) & (kinds == 0)] = Kind.CENSORED
+            kinds[(self.numbers(outcome) < limit) & (kinds == Kind.OBSERVATION.value)] = Kind.CENSORED
         for name in self._predictions:
             self._mark_missing(name, kinds, Kind.NO_PREDICTION)
         if trials := self.roles.get("trials"):
-            self.refuse(trials, ~(self.numbers(trials) > 0) & (kinds == 0), "Trials must be positive")
+            self.refuse(
+                trials, ~(self.numbers(trials) > 0) & (kinds == Kind.OBSERVATION.value), "Trials must be positive"
+            )
         return kinds, doubts
 
     def limit(self, lloq: float | str | None) -> np.ndarray | float | None:
@@ -124,7 +130,7 @@ class Records(Selection):
 
 
 def refuse_doubts(table: Records, dropped: Records | None = None) -> None:
-    """Refuses records in doubt, unless one of their number is neither here nor dropped, and so is censored."""
+    """Refuses records in doubt, unless a row that shares their doubt was left out as censored and so explains them."""
     if table.doubts is None:
         return
     rest = table.doubts.copy()

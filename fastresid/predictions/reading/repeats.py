@@ -69,7 +69,10 @@ def _telling_column(table: Records, others: list[str], explained: Sequence[str])
             count = Partition.of([labels], table.n).count
             if count <= min(MAX_ENDPOINTS, max(table.n // 2, 2)):
                 found.append((-told, count, name))
-    return min(found)[2] if found else None
+    if not found:
+        return None
+    _, _, name = min(found)  # the most repeats told apart, then the fewest labels
+    return name
 
 
 def refuse_hidden_endpoints(

@@ -10,6 +10,8 @@ from fastresid.io.sources import Source
 from fastresid.predictions.reading.columns import all_of, first_of
 
 Numbers = Callable[[str], np.ndarray]
+_EVID_OTHER = 2  # neither a dose nor an observation
+EVID_RESET = 3  # and 4 is a reset with a dose
 
 
 class Kind(enum.IntEnum):
@@ -58,7 +60,7 @@ class Markers:
         return functools.reduce(np.logical_and, (numbers(name) == 0 for name in self.scores))
 
     def marks_doses(self, numbers: Numbers) -> bool:
-        """AMT does not where it is carried forward to observations, as their residuals betray."""
+        """Whether some column marks the doses. AMT does not if it is also set in rows that have residuals."""
         if self.evid or self.mdv or not self._amt:
             return bool(self.evid or self.mdv)
         dosed = is_set(numbers(self._amt))
@@ -70,9 +72,9 @@ class Markers:
             kinds[is_set(numbers(self.mdv))] = Kind.FLAGGED
         if self.evid:
             kinds[is_set(numbers(self.evid))] = Kind.DOSE
-            kinds[numbers(self.evid) == 2] = Kind.FLAGGED
+            kinds[numbers(self.evid) == _EVID_OTHER] = Kind.FLAGGED
         elif self._amt and self.marks_doses(numbers):
             # Beside MDV, AMT only says why a row is left out.
             dosed = is_set(numbers(self._amt))
-            kinds[dosed & (kinds > 0) if self.mdv else dosed] = Kind.DOSE
+            kinds[dosed & (kinds != Kind.OBSERVATION.value) if self.mdv else dosed] = Kind.DOSE
         return kinds

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastresid.errors import FastresidError
 from fastresid.io.values.partition import Partition
-from fastresid.predictions.reading.precision import Precision
+from fastresid.predictions.reading.precision import NONMEM_DEFAULT, RECOMPUTED
 from fastresid.predictions.reading.rows import Kind
 from fastresid.predictions.reading.selection import Selection
 
@@ -27,7 +27,7 @@ def _truly_zero(table: Selection, rows: np.ndarray, outcome: np.ndarray) -> np.n
     """Which of these rows have zeros because they are predicted so well."""
     markers, true = table.markers, np.zeros(len(rows), bool)
     if name := table.roles.get("typical", table.roles.get("conditional")):
-        precision = Precision(4, 2 * table.precision(markers.res).step if markers.res else 0.0)
+        precision = RECOMPUTED._replace(step=2 * table.precision(markers.res).step if markers.res else 0.0)
         # A first dose has an outcome and a prediction of 0 too, so only a flag makes that an observation.
         known = np.flatnonzero((outcome != 0) | bool(markers.evid or markers.mdv))
         true[known] = ~precision.differ(outcome[known], table.numbers(name)[rows[known]])
@@ -56,8 +56,9 @@ def _undecided(table: Selection, rows: np.ndarray, what: str) -> FastresidError:
 def judge_zeros(table: Selection, kinds: np.ndarray, limit: np.ndarray | float | None) -> np.ndarray | None:
     """Sets the kind of the rows whose residuals are all 0.
 
-    Some observations may remain in doubt, as holding a likelihood record that nothing marks. The result then numbers
-    them, such that one censored record among those of a number would explain them all.
+    Zeros that nothing explains may come from a censored record that the table does not mark. Such rows are in doubt.
+    The result has NO_DOUBT for every other row, and gives one number to the rows that a single censored record would
+    explain, such as those of one subject. It is None if no row is in doubt.
     """
     markers, outcome = table.markers, table.numbers(table.roles["observed"])
     zero = markers.all_zero(table.numbers, table.n)
@@ -80,7 +81,7 @@ def judge_zeros(table: Selection, kinds: np.ndarray, limit: np.ndarray | float |
     subject, has_residuals = _subjects(table, scored)
     alone = has_residuals[subject[rows]]
     # A censored record often carries the limit itself.
-    low = (outcome[rows] < limits) | ~Precision(5).differ(outcome[rows], np.nan_to_num(limits, neginf=np.nan))
+    low = (outcome[rows] < limits) | ~NONMEM_DEFAULT.differ(outcome[rows], np.nan_to_num(limits, neginf=np.nan))
     if not marks_doses:
         if not np.all(alone | low):
             raise _undecided(table, rows[~(alone | low)], "doses or observations")
