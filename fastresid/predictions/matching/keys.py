@@ -10,12 +10,11 @@ from fastresid.errors import FastresidError
 from fastresid.io.values.columns import require_column
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition, changes
-from fastresid.predictions.reading.columns import first_of, is_residual_table
+from fastresid.predictions.reading.columns import MAX_ENDPOINTS, first_of, is_residual_table
 from fastresid.predictions.reading.precision import UNROUNDED, Precision
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.values import alike, printed_digits
 
-MAX_ENDPOINTS = 50
 _WIDER = "write the table again with more digits, as FORMAT=s1PE17.10"
 
 

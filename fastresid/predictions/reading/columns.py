@@ -20,6 +20,7 @@ MEANINGS = {
 }
 TARGETS = {"individual": "conditional", "population": "typical"} | {name: name for name in MEANINGS}
 ENDPOINTS = ("DVID", "YTYPE", "endpoint", "ObsName", "CMT")
+MAX_ENDPOINTS = 50
 OCCASIONS = ("OCC", "occasion", "PERIOD", "VISIT", "DAY", "CYCLE")
 # In order of preference.
 _USUAL = {

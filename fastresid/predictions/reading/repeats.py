@@ -9,8 +9,7 @@ import pyarrow as pa
 from fastresid.errors import FastresidError
 from fastresid.io.values.columns import Role
 from fastresid.io.values.partition import Partition, changes, flat
-from fastresid.predictions.matching.keys import MAX_ENDPOINTS
-from fastresid.predictions.reading.columns import OCCASIONS, all_of, is_residual_table
+from fastresid.predictions.reading.columns import MAX_ENDPOINTS, OCCASIONS, all_of, is_residual_table
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.rows import Kind
 from fastresid.predictions.reading.values import as_labels, labels_differ
