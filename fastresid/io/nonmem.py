@@ -1,5 +1,6 @@
-"""NONMEM's tables: blocks of lines are cut at titles and repeated labels, and parsed by Arrow in a few threads."""
+"""NONMEM's tables: runs of lines are cut at titles and repeated labels, and parsed by Arrow in a few threads."""
 
+import codecs
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,16 +18,15 @@ from fastresid.io.fortran import read_fixed
 from fastresid.io.sources import Source, is_path, open_source
 from fastresid.io.stored import Stamp, Stored
 from fastresid.io.values.columns import Role, require_column
+from fastresid.io.values.numbers import FORTRAN_NUMBER, fortran_numbers
 from fastresid.memory import pooled
 from fastresid.threads import in_threads
 
 TABLE = "TABLE NO."  # asked for as a column, it gives the number of titles before each row
 MAX_LINE = 1 << 17  # bytes
-_BLOCK = 1 << 21
+_PIECE = 1 << 21  # bytes
 _TITLE = TABLE.encode()
-_FORTRAN = re.compile(rb"[+-]?[0-9]?\.([0-9]+)(?:[ED][+-][0-9]{2}|[+-][0-9]{3})")
-_NUMBER = r"(?i)^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)$"
-_FINAL = -1_000_000_000
+_FINAL = -1_000_000_000  # the ITERATION that marks the final estimates in an .ext file
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _head(path: Path) -> list[bytes]:
     with _open(path) as stream:
-        text = stream.read(3 * MAX_LINE).removeprefix(b"\xef\xbb\xbf")
+        text = stream.read(3 * MAX_LINE).removeprefix(codecs.BOM_UTF8)
     return [line.strip() for line in text.split(b"\n", 20)[:20] if line.strip()]
 
 
@@ -53,12 +53,12 @@ def _is_data(line: bytes) -> bool:
     return re.match(rb"[+-]?\.?[0-9]|NaN\b|\*", line) is not None
 
 
-def _find(block: bytes, line: bytes, start: int) -> int:
-    """As `block.find`, but skipping ahead to a letter that no number has: a search for one byte is far faster."""
+def _find(piece: bytes, line: bytes, start: int) -> int:
+    """As `piece.find`, but skipping ahead to a letter that no number has: a search for one byte is far faster."""
     if (rare := re.search(rb"[^-+.,0-9E\s]", line)) is None:
-        return block.find(line, start)
-    at = block.find(rare[0], start)
-    return at if at < 0 else block.find(line, max(start, at - rare.start()))
+        return piece.find(line, start)
+    at = piece.find(rare[0], start)
+    return at if at < 0 else piece.find(line, max(start, at - rare.start()))
 
 
 def _without_blanks(text: bytes | memoryview) -> bytes:
@@ -83,7 +83,7 @@ class NonmemSource(Source):
     def __init__(self, path: Path, head: list[bytes], labels: Sequence[str] | None, encoding: str | None) -> None:
         self.path, self.description, self._stamp = path, str(path), Stamp(path)
         self.titled = bool(head) and head[0].startswith(_TITLE)
-        head = head[self.titled :]
+        head = head[1:] if self.titled else head
         self._label_line = head.pop(0) if head and not _is_data(head[0]) else b""
         if not head or not _is_data(head[0]):
             raise FastresidError(f"{path} has no rows of numbers under its labels. Check that the run finished.")
@@ -101,40 +101,40 @@ class NonmemSource(Source):
                 "Name each column in order, with --labels."
             )
         self.names = list(dict.fromkeys(self.labels))  # NONMEM appends DV, PRED, RES and WRES even if they are listed
-        printed = zip(self.labels[::-1], map(_FORTRAN.fullmatch, cells[::-1]), strict=True)
+        printed = zip(self.labels[::-1], map(FORTRAN_NUMBER.fullmatch, cells[::-1]), strict=True)
         self.digits = {name: len(match[1]) + 1 for name, match in printed if match}  # significant ones
 
     def _too_long(self) -> FastresidError:
         return FastresidError(f"{self.path} has a line of over {MAX_LINE:,} bytes. Check that it is a NONMEM table.")
 
-    def _blocks(self) -> Iterator[list[_Run]]:
+    def _pieces(self) -> Iterator[list[_Run]]:
         table = 0
         with _open(self.path) as stream:
-            rest = stream.read(3).removeprefix(b"\xef\xbb\xbf")
-            while (more := stream.read(_BLOCK)) or rest.strip():
+            rest = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+            while (more := stream.read(_PIECE)) or rest.strip():
                 if not more:
                     self._check_last(rest)
-                block = rest + (more or b"\n")
-                end = block.rfind(b"\n") + 1
-                if len(rest := block[end:]) > MAX_LINE:
+                piece = rest + (more or b"\n")
+                end = piece.rfind(b"\n") + 1
+                if len(rest := piece[end:]) > MAX_LINE:
                     raise self._too_long()
-                runs, start, view = [], 0, memoryview(block)
-                ahead = {line: _find(block, line, 0) for line in (_TITLE, self._label_line) if line}
+                runs, start, view = [], 0, memoryview(piece)
+                ahead = {line: _find(piece, line, 0) for line in (_TITLE, self._label_line) if line}
                 while found := [(at, line) for line, at in ahead.items() if 0 <= at < end]:
                     at, line = min(found)
-                    runs.append(_Run(view[start : block.rfind(b"\n", 0, at) + 1], table))
-                    after = block.index(b"\n", at) + 1
-                    whole = block[block.rfind(b"\n", 0, at) + 1 : after].strip()
+                    runs.append(_Run(view[start : piece.rfind(b"\n", 0, at) + 1], table))
+                    after = piece.index(b"\n", at) + 1
+                    whole = piece[piece.rfind(b"\n", 0, at) + 1 : after].strip()
                     if not (whole.startswith(_TITLE) or whole == self._label_line):
                         raise self._misshapen(whole)
-                    start, table = after, table + (line == _TITLE)
-                    ahead = {line: _find(block, line, start) if 0 <= at < start else at for line, at in ahead.items()}
+                    start, table = after, table + 1 if line == _TITLE else table
+                    ahead = {line: _find(piece, line, start) if 0 <= at < start else at for line, at in ahead.items()}
                 yield [run for run in (*runs, _Run(view[start:end], table)) if len(run.text)]
 
     def _check_last(self, line: bytes) -> None:
         """A last line without its line break may end in part of a number, which would read as another number."""
         last = (_fields(line) or [b""])[-1]
-        if self.labels[-1] in self.digits and _is_data(line.strip()) and not _FORTRAN.fullmatch(last):
+        if self.labels[-1] in self.digits and _is_data(line.strip()) and not FORTRAN_NUMBER.fullmatch(last):
             raise FastresidError(f"{self.path} stops in the middle of a line. Check that the run finished.")
 
     def _misshapen(self, line: bytes) -> FastresidError:
@@ -150,8 +150,8 @@ class NonmemSource(Source):
             if values is not None:
                 return pa.table(list(values), columns)
         if self._separator == " ":  # the first space after each value becomes a comma; Arrow trims the others
-            ends = (text[1:] == 32) & (text[:-1] > 32)
-            text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - 32)
+            ends = (text[1:] == ord(" ")) & (text[:-1] > ord(" "))
+            text[1:] += ends.view(np.uint8) * np.uint8(ord(",") - ord(" "))
         places = [str(self.labels.index(name)) for name in columns]
         read = csv.ReadOptions(
             use_threads=False, block_size=len(text) + 1, column_names=[str(k) for k in range(len(self.labels))]
@@ -164,28 +164,25 @@ class NonmemSource(Source):
         return csv.read_csv(pa.py_buffer(text), read, parse, convert).rename_columns(columns)
 
     def _numbers(self, name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        cells = pc.ascii_trim_whitespace(cells)
-        with contextlib.suppress(pa.ArrowInvalid):
-            return cells.cast(pa.float64())
-        # Fortran drops the E to make room for a third digit of the exponent, and may write D for it.
-        cells = pc.replace_substring_regex(cells, r"([0-9.])[dD]?([+-][0-9]+)$", r"\1E\2")
-        cells = pc.if_else(pc.is_in(cells, pa.array(["", ".", "NA"])), None, cells)
-        if len(bad := cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER)))):
-            shown = bad.cast(pa.binary())[0].as_py()[:40].decode("ascii", "backslashreplace")
+        numbers, wrong = fortran_numbers(cells)
+        if wrong is not None and wrong.any():
+            shown = (
+                cells.cast(pa.binary())[int(wrong.argmax())].as_py().strip()[:40].decode("ascii", "backslashreplace")
+            )
             raise FastresidError(
                 f"Column {name!r} of {self.path} holds {shown!r}, which is no number. "
                 "Write the table again, with a wider FORMAT if the value overflowed."
             )
-        return cells.cast(pa.float64())
+        return numbers
 
-    def _table(self, runs: list[_Run], columns: list[str], tidied: bool = False) -> pa.Table:
+    def _table(self, runs: list[_Run], columns: list[str], *, tidied: bool = False) -> pa.Table:
         if not runs:
             return pa.table({name: pa.array([], pa.float64()) for name in (*columns, TABLE)})
         texts = [np.frombuffer(run.text, np.uint8) for run in runs]
         try:
             whole = np.concatenate(texts, out=pooled(sum(map(len, texts)), np.uint8))
             table = self._parse(whole, columns, pa.string() if tidied else pa.float64())
-            sizes = [np.count_nonzero(text == 10) for text in texts] if len(runs) > 1 else [len(table)]
+            sizes = [np.count_nonzero(text == ord("\n")) for text in texts] if len(runs) > 1 else [len(table)]
             numbers = pa.array(np.repeat([float(run.table) for run in runs], sizes))
             table = table.append_column(TABLE, numbers)
         except pa.ArrowInvalid:
@@ -199,7 +196,7 @@ class NonmemSource(Source):
     def tables(self, wanted: Mapping[str, Role]) -> Iterator[pa.Table]:
         actual = {name: name if name == TABLE else require_column(name, self.names, self.path) for name in wanted}
         columns = [name for name in self.names if name in actual.values() and name != TABLE] or self.names[:1]
-        for table in in_threads(lambda runs: self._table(runs, columns), self._blocks()):
+        for table in in_threads(lambda runs: self._table(runs, columns), self._pieces()):
             self._stamp.refuse_if_changed()
             yield pa.table({name: table[column] for name, column in actual.items()})
 
@@ -209,7 +206,7 @@ def open_table(data: Any, description: str, labels: Sequence[str] | None = None,
     if is_path(data) and len(files := list_files([data])) == 1:
         head = _head(files[0])
         rows = [_fields(line[:MAX_LINE]) for line in head[:2]]
-        fortran = any(row and all(map(_FORTRAN.fullmatch, row)) for row in rows)
+        fortran = any(row and all(map(FORTRAN_NUMBER.fullmatch, row)) for row in rows)
         if labels or fortran or (head and head[0].startswith(_TITLE)):
             return NonmemSource(files[0], head, labels, encoding)
     elif labels:

@@ -5,7 +5,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,8 @@ from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.npde import ranks
 from fastresid.memory import pooled
-from fastresid.predictions.block import by_endpoint, pick_endpoint
+from fastresid.predictions.endpoints import by_endpoint, pick_endpoint
+from fastresid.predictions.figures import npde as figures
 from fastresid.predictions.matching.keys import Key, endpoint_columns
 from fastresid.predictions.normality import normality_tests
 from fastresid.predictions.observed import read_observed, reading_notes
@@ -25,7 +26,7 @@ from fastresid.predictions.reading.candidate import candidate, table_name
 from fastresid.predictions.reading.columns import missing
 from fastresid.predictions.reading.records import Records
 from fastresid.predictions.reading.repeats import refuse_hidden_endpoints
-from fastresid.predictions.simulations import Simulations
+from fastresid.predictions.simulations import MAX_REPLICATES, Simulations
 from fastresid.predictions.tables import beside
 from fastresid.resources import memory_limit, whole_number
 
@@ -36,6 +37,15 @@ MAX_PER_SUBJECT = 1024
 # Subjects are padded to the next of these sizes, so that few shapes are compiled.
 _SIZES = np.array([4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, MAX_PER_SUBJECT])
 SINGULAR = "singular simulated covariance"
+
+
+class _Ranks(NamedTuple):
+    """For each observation."""
+
+    below: np.ndarray  # how many of its simulations lie below it
+    whitened_below: np.ndarray  # the same after decorrelation
+    mean: np.ndarray  # of its simulations
+    singular: np.ndarray  # whether its subject's simulated covariance is
 
 
 def npde(
@@ -64,7 +74,7 @@ def npde(
     A subject whose simulated covariance is singular gets null NPDE and a `status`, and is named in a warning.
     """
     seed, runtime = whole_number("seed", seed, 0, 2**63 - 1), Runtime(device, threads)
-    records, limits = read_observed(observed, censored, lloq, encoding)
+    records, limits = read_observed(observed, censored=censored, lloq=lloq, encoding=encoding)
     subjects = _subjects(records)
     refuse_hidden_endpoints([records], endpoint_columns([records]))
     if records.is_censored().all():
@@ -73,14 +83,17 @@ def npde(
         table_name(simulated, "the simulations"), candidate(simulated), records, names(key), encoding
     )
     # All replicates of a subject are needed at once, so the outcomes, and nothing else, stay in memory.
-    most = int(min(memory_limit() / 3 / 8 / records.n, 1_000_000))
-    pieces, outcome = simulations.reduce(lambda batch: batch.outcome, most=most), records.outcome()
+    # At 8 bytes each, they may fill a third of it.
+    most = int(min(memory_limit() / 3 / 8 / records.n, MAX_REPLICATES))
+    pieces, outcome = simulations.reduce(lambda replicates: replicates.outcome, most=most), records.outcome()
     if simulations.count > 1 and all(np.all(replicate == pieces[0][0]) for piece in pieces for replicate in piece):
         raise simulations.unvarying()
     if limits is not None:
         pieces = [np.concatenate(pieces)]
         outcome = _impute(pieces[0], outcome, records.is_censored(), limits, seed)
-    return Npde(records, subjects, simulations, _rank(runtime, pieces, outcome, subjects), units, time_units)
+    return Npde(
+        records, subjects, simulations, _rank(runtime, pieces, outcome, subjects), units=units, time_units=time_units
+    )
 
 
 def _subjects(records: Records) -> Partition:
@@ -128,16 +141,16 @@ def _blocks(subjects: Partition, replicates: int, values: int) -> Iterator[tuple
             chosen = members[start : start + count]
             real = np.zeros((count, size), bool)
             real[: len(chosen)] = np.arange(size) < subjects.sizes[chosen, None]
-            places = np.resize(starts[chosen], count)[:, None] + np.arange(size) * real
+            places = np.resize(starts[chosen], count)[:, None] + np.where(real, np.arange(size), 0)
             yield places if subjects.order is None else subjects.order[places], real
 
 
-def _rank(
-    runtime: Runtime, pieces: Sequence[np.ndarray], outcome: np.ndarray, subjects: Partition
-) -> tuple[np.ndarray, ...]:
+def _rank(runtime: Runtime, pieces: Sequence[np.ndarray], outcome: np.ndarray, subjects: Partition) -> _Ranks:
     """The kernel's results for each record."""
     bounds, n = np.cumsum([0, *map(len, pieces)]), len(outcome)
-    results: tuple[np.ndarray, ...] = (np.empty(n, np.int32), np.empty(n, np.int32), np.empty(n), np.empty(n, bool))
+    results = _Ranks(
+        below=np.empty(n, np.int32), whitened_below=np.empty(n, np.int32), mean=np.empty(n), singular=np.empty(n, bool)
+    )
 
     def run(block: tuple[np.ndarray, np.ndarray]) -> None:
         places, real = block
@@ -165,7 +178,8 @@ class Npde:
         records: Records,
         subjects: Partition,
         simulations: Simulations,
-        ranked: tuple[np.ndarray, ...],
+        ranked: _Ranks,
+        *,
         units: str | None,
         time_units: str | None,
     ) -> None:
@@ -173,8 +187,8 @@ class Npde:
         self.replicates = count = simulations.count
         self.units, self.time_units, self._below, self._singular = units, time_units, whitened_below, singular
         (endpoint,) = endpoint_columns([records])
-        self._parts = dict(by_endpoint([records], [endpoint]))
-        self.endpoints, time = list(self._parts), records.roles.get("time")
+        self._rows = dict(by_endpoint([records], [endpoint]))
+        self.endpoints, time = list(self._rows), records.roles.get("time")
         self.time = records.numbers(time) if time and records.is_numeric(time) else None
         keys = {
             c: records.labels(c)
@@ -221,7 +235,7 @@ class Npde:
     def tests(self) -> pa.Table:
         """Of each endpoint's NPDE: mean 0, variance 1, normal shape, and the three together."""
         rows, values = [], self.table["npde"].to_numpy()
-        for endpoint, own in self._parts.items():
+        for endpoint, own in self._rows.items():
             used = np.flatnonzero(~self._singular) if own is None else own[~self._singular[own]]
             if self._censored[used].all():  # draws from the model would pass any test of it
                 used = used[:0]
@@ -229,18 +243,18 @@ class Npde:
             rows += [({} if endpoint is None else {"endpoint": endpoint}) | row for row in found]
         return pa.Table.from_pylist(rows)
 
+    @property
+    def _values(self) -> figures.NpdeValues:
+        return figures.NpdeValues(self.table, self.time, self._rows, units=self.units, time_units=self.time_units)
+
     def plot(self, name: str = "time", *, kind: str = "npde", endpoint: object = None) -> "Figure":
         """NPDE or NPD against time or prediction, or their distribution."""
-        from fastresid.predictions.figures import predictive
-
         label = self.endpoints[pick_endpoint(self.endpoints, endpoint)]
-        return predictive.npde(self, name, label, self._parts[label], kind)
+        return figures.draw(self._values, name, label, kind=kind)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page."""
-        from fastresid.predictions.figures.pages import npde_page
-
-        npde_page(self, path)
+        figures.write_page(path, self._values, facts=self.facts, tests=self.tests, notes=self.notes)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table.__arrow_c_stream__(requested_schema)

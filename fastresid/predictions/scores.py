@@ -1,73 +1,88 @@
 """The tables of a comparison. All follow from three sums per subject or stratum."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fastresid.io.values.partition import Partition
-from fastresid.predictions.block import Block
+from fastresid.predictions.endpoints import EndpointFits
 from fastresid.predictions.tables import beside
 from fastresid.threads import in_threads
 
-Sums = dict[tuple[str, str], np.ndarray]  # by target and model: squared, absolute and plain residuals, by part
-MEASURES = ("rmse", "mae", "mean_resid")
+
+class Totals(NamedTuple):
+    """Sums of residuals, for each subject or stratum."""
+
+    squared: np.ndarray
+    absolute: np.ndarray
+    plain: np.ndarray
 
 
-def sums_by(block: Block, parts: Partition) -> Sums:
-    def add(pair: tuple[str, str]) -> np.ndarray:
-        residual = block.residual(*pair)
+Sums = dict[tuple[str, str], Totals]  # by target and model
+
+
+def sums_by(fits: EndpointFits, parts: Partition) -> Sums:
+    def add(pair: tuple[str, str]) -> Totals:
+        residual = fits.residual(*pair)  # overwritten twice below, to spare two copies
         plain = parts.sum(residual)
         absolute = parts.sum(np.abs(residual, out=residual))
-        return np.stack([parts.sum(np.square(residual, out=residual)), absolute, plain])
+        return Totals(squared=parts.sum(np.square(residual, out=residual)), absolute=absolute, plain=plain)
 
-    return dict(zip(block.predicted, in_threads(add, block.predicted), strict=True))
-
-
-def measures(means: np.ndarray, prefix: str = "") -> dict[str, Any]:
-    return {prefix + name: value for name, value in zip(MEASURES, (np.sqrt(means[0]), *means[1:]), strict=True)}
+    return dict(zip(fits.predicted, in_threads(add, fits.predicted), strict=True))
 
 
-def heading(block: Block, target: str, model: str) -> dict[str, Any]:
-    endpoint = {} if block.endpoint is None else {"endpoint": block.endpoint}
-    return {"model": model, "target": target, **endpoint, "scale": block.scale}
+def measures(means: Iterable[Any], prefix: str = "") -> dict[str, Any]:
+    """From the means that the fields of `Totals` give, in their order."""
+    squared, absolute, plain = means
+    return {f"{prefix}rmse": np.sqrt(squared), f"{prefix}mae": absolute, f"{prefix}mean_resid": plain}
 
 
-def summary_rows(block: Block, sums: Sums, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
-    rows, known = [], block.subject_table is not None
+def heading(fits: EndpointFits, target: str, model: str) -> dict[str, Any]:
+    endpoint = {} if fits.endpoint is None else {"endpoint": fits.endpoint}
+    return {"model": model, "target": target, **endpoint, "scale": fits.scale}
+
+
+def summary_rows(fits: EndpointFits, sums: Sums, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
+    rows, known = [], fits.subject_table is not None
     for (target, model), totals in sums.items():
-        counts = {"n_records": block.n, "n_dropped": dropped[model]}
-        row = heading(block, target, model) | counts | measures(totals.sum(axis=1) / block.n)
+        counts = {"n_records": fits.n, "n_dropped": dropped[model]}
+        row = heading(fits, target, model) | counts | measures(total.sum() / fits.n for total in totals)
         if known:
-            equally = measures((totals / block.subjects.sizes).mean(axis=1), "subject_")
-            row |= {"n_subjects": block.subjects.count} | equally
+            equally = measures(((total / fits.subjects.sizes).mean() for total in totals), "subject_")
+            row |= {"n_subjects": fits.subjects.count} | equally
         rows.append(row)
     return rows
 
 
-def part_tables(block: Block, sums: Sums, parts: Partition, labels: Mapping[str, pa.Array]) -> list[pa.Table]:
+def part_tables(fits: EndpointFits, sums: Sums, parts: Partition, labels: Mapping[str, pa.Array]) -> list[pa.Table]:
     """One row for each subject or stratum."""
     first = {name: values.take(parts.first) for name, values in labels.items()}
     return [
-        beside(heading(block, *pair), parts.count, first, {"n_records": parts.sizes} | measures(totals / parts.sizes))
+        beside(
+            heading(fits, *pair),
+            parts.count,
+            first,
+            {"n_records": parts.sizes} | measures(t / parts.sizes for t in totals),
+        )
         for pair, totals in sums.items()
     ]
 
 
-def difference_rows(block: Block, sums: Sums) -> list[dict[str, Any]]:
+def difference_rows(fits: EndpointFits, sums: Sums) -> list[dict[str, Any]]:
     """Model minus reference, with the sandwich standard error of a mean over G independent subjects.
 
     Its square is G / (G - 1) * sum((D_g - n_g * mean)²) / n², where D_g is subject g's total difference.
     """
-    rows, sizes, count = [], block.subjects.sizes, block.subjects.count
-    for target, (reference, model) in itertools.product(block.targets, itertools.combinations(block.names, 2)):
-        row = {"model": model, "reference": reference} | heading(block, target, model)
-        for k, name in enumerate(("mse", "mae")):
-            totals = sums[target, model][k] - sums[target, reference][k]
-            mean = totals.sum() / block.n
-            deviations = (totals - sizes * mean) / block.n
+    rows, sizes, count = [], fits.subjects.sizes, fits.subjects.count
+    for target, (reference, model) in itertools.product(fits.targets, itertools.combinations(fits.names, 2)):
+        row = {"model": model, "reference": reference} | heading(fits, target, model)
+        ours, theirs = sums[target, model], sums[target, reference]
+        for name, totals in (("mse", ours.squared - theirs.squared), ("mae", ours.absolute - theirs.absolute)):
+            mean = totals.sum() / fits.n
+            deviations = (totals - sizes * mean) / fits.n
             error = np.sqrt(count / (count - 1)) * np.hypot.reduce(deviations) if count > 1 else None
             row |= {f"{name}_difference": mean, f"{name}_se": error}
         rows.append(row)

@@ -1,23 +1,26 @@
 """One self-contained HTML page: facts first, then notes, tables and figures."""
 
+from __future__ import annotations
+
 import base64
 import io
 import os
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 import pyarrow as pa
-from matplotlib.figure import Figure
 
-from fastresid import __version__
 from fastresid.io.values.columns import is_number
 from fastresid.io.write import atomic, check_output
+from fastresid.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_ROWS = 200  # of each table
-_DPI = 150
+_DPI, _SHOWN_DPI = 150, 110  # a picture is stored finer than the page shows it
 
 
 def _cell(value: Any) -> str:
@@ -37,7 +40,7 @@ def _figure(caption: str, figure: Figure) -> dict[str, Any]:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=_DPI)
     data = base64.b64encode(picture.getvalue()).decode()
-    return {"caption": caption, "data": data, "width": round(figure.get_figwidth() * 110)}
+    return {"caption": caption, "data": data, "width": round(figure.get_figwidth() * _SHOWN_DPI)}
 
 
 def write_report(
@@ -54,6 +57,8 @@ def write_report(
 
     figures: captions with their figures. A generator keeps only one in memory.
     """
+    import jinja2
+
     path = Path(path).expanduser()
     check_output(path, table=False)
     template = resources.files("fastresid.report").joinpath("page.html").read_text("utf-8")

@@ -1,21 +1,28 @@
 """What goes into one pair of axes: records as points or as a density, and their trend."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pyarrow as pa
-from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, LogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
 
 from fastresid.io.values.labels import label_text
 from fastresid.report.style import BLUE, INK, VERMILION, Limits, short
 from fastresid.threads import in_chunks
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 MAX_POINTS = 5000  # more are drawn as a density
 MOST_TICKS = 60
-_WIDE, _HIGH = 160, 120  # its cells
+_MOST_LETTERS_ACROSS = 40  # in the names of all levels; more are turned upright
+_FEW_POINTS = 500  # are drawn larger
+TREND_CAPTION = "The orange line joins the means of bins with about equally many records."
+_WIDE, _HIGH = 160, 120  # the squares of a density, across and up
 _SPARSE = 3  # a cell with at most this many records shows them as points
-_SHADES = LinearSegmentedColormap.from_list("density", ["#cfe3f1", BLUE, "#001a2b"])
+_SHADES = ["#cfe3f1", BLUE, "#001a2b"]
 
 
 def _cell(values: np.ndarray, ends: Limits, count: int) -> np.ndarray:
@@ -36,12 +43,14 @@ def say_absent(axes: Axes, words: str) -> None:
 
 def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
     """The records, within limits from `style.limits`. In a density, isolated records remain points."""
+    from matplotlib.colors import LinearSegmentedColormap, LogNorm
+
     axes.set(xlim=xlim, ylim=ylim)
     x, y = _present(x, y)
     if not len(x):
         say_absent(axes, "No values to draw")
     if len(x) <= MAX_POINTS:
-        few = len(x) <= 500
+        few = len(x) <= _FEW_POINTS
         axes.scatter(x, y, s=14 if few else 6, color=BLUE, alpha=0.65 if few else 0.45, linewidths=0, gid="records")
         return
     cells = np.empty(len(x), np.int32)
@@ -54,8 +63,8 @@ def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) 
     sparse = counts <= _SPARSE
     image = np.ma.array(counts, mask=sparse).reshape(_HIGH, _WIDE)
     # The shades depend on the number of records alone, so that they mean the same in every candidate's panel.
-    norm = LogNorm(1, len(x))
-    axes.imshow(image, _SHADES, norm, aspect="auto", interpolation="nearest", origin="lower", extent=(*xlim, *ylim))
+    shades, norm = LinearSegmentedColormap.from_list("density", _SHADES), LogNorm(1, len(x))
+    axes.imshow(image, shades, norm, aspect="auto", interpolation="nearest", origin="lower", extent=(*xlim, *ylim))
     alone = np.concatenate(list(in_chunks(lambda rows: rows.start + np.flatnonzero(sparse.take(cells[rows])), len(x))))
     axes.scatter(x[alone], y[alone], s=4, color=BLUE, alpha=0.7, linewidths=0, gid="records")
 
@@ -99,12 +108,17 @@ def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: 
             seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
         )
         names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
-        upright, step = sum(len(name) + 1 for name in names) > 40, 1 + (count > MOST_TICKS // 2)
-        panel.set_xticks(range(1, count + 1, step), names[::step], rotation=90 * upright, fontsize=9 - 2 * upright)
+        upright = sum(len(name) + 1 for name in names) > _MOST_LETTERS_ACROSS
+        step = 2 if count > MOST_TICKS // 2 else 1
+        panel.set_xticks(
+            range(1, count + 1, step), names[::step], rotation=90 if upright else 0, fontsize=7 if upright else 9
+        )
 
 
 def explain_density(figure: Figure) -> None:
     """Adds the key to the shades, if any panel has them."""
+    from matplotlib.ticker import EngFormatter, NullFormatter
+
     if images := [image for axes in figure.axes for image in axes.images]:
         bar = figure.colorbar(images[0], ax=figure.axes, shrink=0.8, aspect=30, format=EngFormatter())
         bar.ax.yaxis.set_minor_formatter(NullFormatter())

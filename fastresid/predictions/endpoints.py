@@ -35,7 +35,9 @@ def _checked(table: Records, name: str, values: np.ndarray, scale: str) -> np.nd
 
 
 @dataclasses.dataclass
-class Block:
+class EndpointFits:
+    """Every candidate's records of one endpoint, in one order, with their outcomes and predictions on `scale`."""
+
     tables: list[Records]
     targets: list[str]
     scale: str
@@ -97,7 +99,7 @@ class Block:
         return f"{words} ({inside}{' scale' if inside == 'log' else ''})" if inside else words
 
     def title(self, words: str) -> str:
-        return words if self.endpoint is None else f"{words}, endpoint {self.endpoint}"
+        return with_endpoint(words, self.endpoint)
 
 
 def by_endpoint(
@@ -115,6 +117,10 @@ def by_endpoint(
     refuse_many_endpoints(name, parts.count)
     for code, text in enumerate(label_text(labels.take(parts.first)).to_pylist()):
         yield text, np.flatnonzero(parts.codes == code)
+
+
+def with_endpoint(words: str, endpoint: str | None) -> str:
+    return words if endpoint is None else f"{words}, endpoint {endpoint}"
 
 
 def pick_endpoint(known: Sequence[str | None], endpoint: object) -> int:
