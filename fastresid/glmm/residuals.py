@@ -15,6 +15,7 @@ from fastresid.engine.targets import evaluate, is_direct, refuse_alone
 from fastresid.errors import FailedGroupsWarning, names
 from fastresid.glmm.requests import check_kinds, check_targets, column_name, refuse_clashes
 from fastresid.glmm.totals import NO_RECORDS
+from fastresid.memory import counting
 from fastresid.model.files import ModelLike
 
 R = TypeVar("R")
@@ -105,7 +106,7 @@ def result_columns(batch: Batch, results: dict[str, np.ndarray]) -> dict[str, pa
 
 
 def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
-    columns = {"row": pa.arange(batch.start, batch.start + len(batch.table))}
+    columns = {"row": counting(batch.start, len(batch.table))}
     columns |= {name: batch.table[name] for name in copied_columns(batch.job)}
     return pa.table(columns | result_columns(batch, results))
 

@@ -51,7 +51,7 @@ class Rational(NamedTuple):
         def smaller(x: Array) -> Array:
             return x * polynomial(x, list(self.coefficients[0, :-1])) / polynomial(x, list(self.coefficients[1]))
 
-        x = exp(-jnp.abs(eta)) if exp_eta is None else jnp.minimum(exp_eta, 1 / exp_eta)
+        x = exp(-jnp.abs(eta)) if exp_eta is None else jnp.where(exp_eta < 1, exp_eta, 1 / exp_eta)
         tail, slope = jax.jvp(smaller, (x,), (x,))  # the slope in eta is the mean of p (1 - p)
         variance = once(jnp.maximum(tail * (1 - tail) - slope, 0.0)) if spread else None
         return (*ordered(eta < 0, tail, 1 - tail), variance)

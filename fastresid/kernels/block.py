@@ -1,6 +1,7 @@
 """All that happens to a block in its one trip to the device: draws, validation, modes, and a last stage.
 
-The last stage belongs to whoever asked. It gets a `Scene`, and returns only what should go back to the host.
+A block is a row of tiles, each of whole units, which are done one after another. A tile is small enough to stay in a
+CPU's cache, and a block large enough that Python's share of the time is slight. On a GPU a block is one tile.
 """
 
 import functools
@@ -9,25 +10,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fastresid.kernels import modes
-from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family
-from fastresid.kernels.links import POSITIVE, UNIT, Link
+from fastresid.kernels.families.base import Family
+from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
-from fastresid.kernels.numerics.elementary import exp
-from fastresid.kernels.posterior import Factor, Posterior, exp_effects
-from fastresid.kernels.residuals import Predictor
+from fastresid.kernels.posterior import Factor
+from fastresid.kernels.scene import Drawn, Finished, Records, Scene
 
 
 class Stage(NamedTuple):
-    """A block's last stage: `function(*static, scene, inputs)`."""
+    """A last stage, `function(*static, scene, inputs)`. It belongs to whoever asked, and chooses what goes back."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Finished]
     static: tuple[Any, ...] = ()
+
+
+class Axes(NamedTuple):
+    """A value for each kind of thing that a tile holds a stretch of."""
+
+    records: Any
+    strips: Any = None
+    units: Any = None
+    clusters: tuple[Any, ...] = ()  # of each factor
 
 
 class Plan(NamedTuple):
@@ -36,97 +43,26 @@ class Plan(NamedTuple):
     family: Family
     link: Link
     hoist: bool  # exp(eta) may be taken once, and shared by all steps and targets
-    tile: int  # records, for work that is faster a few at a time
+    room: Axes  # in a tile
+    tiles: int  # at most
     width: int  # of a strip
-    clusters: int  # the room for those that are cut into strips
     solver: modes.Solver | None
     stage: Stage | None
-
-
-class Drawn(NamedTuple):
-    """In place of outcomes: what they are to be drawn from."""
-
-    keys: Any
-    eta: Any
-
-
-class Records(NamedTuple):
-    d: Data
-    eta: Any  # the fixed predictor
-    conditional: Any = None  # the predictor at the modes, if the block has no factors to give them
 
 
 class Extent(NamedTuple):
     """The host passes views of a whole batch's arrays, which run on past the block and count from the batch's start."""
 
-    counts: Any  # the block's records, its first record, and each factor's first cluster
+    cuts: Any  # (tiles + 1, axes): where each tile starts. Unused tiles are empty.
     limits: Any  # on eta, if the host has not looked at the values; else NaN
     bounds: Any = None  # of the strips
     owners: Any = None  # the cluster of each strip
 
 
-class Scene:
-    """A block after its modes are known. Its records can be taken in order, or in strips to be summed."""
-
-    def __init__(self, plan: Plan, extent: Extent, records: Records, factors: list[Factor]) -> None:
-        self.plan, self.family, self.link, self.count = plan, plan.family, plan.link, extent.counts[0]
-        self.real, self.never = jnp.arange(len(records.eta), dtype=jnp.int32) < self.count, self.count < 0
-        if isinstance(records.d.y, Drawn):
-            records = records._replace(d=records.d._replace(y=self._draw(records.d)))
-        self.records, self.exp_eta = records, segments.apart(exp(records.eta), self.never) if plan.hoist else None
-        self.effects: list[Array] = []  # for each factor, (terms, clusters)
-        if extent.bounds is not None:
-            self._bounds = jnp.minimum(extent.bounds - extent.counts[1], self.count)
-            self.owners = jnp.clip(extent.owners - extent.counts[2], 0, plan.clusters - 1)
-            self.filled = segments.in_strips(self._bounds, plan.width, ())[1]
-        self.factors = [_from_zero(factor, extent.counts[2 + k]) for k, factor in enumerate(factors)]
-
-    def _draw(self, d: Data) -> Array:
-        m = self.link.mean(d.y.eta)
-        # A group with an invalid mean has failed already, but its draws must still end.
-        mu, comp = (jnp.clip(x, *self.family.means) for x in (m.mu, m.comp))
-        y = self.family.draw(mu, comp, d, Draws(d.y.keys, self.real))
-        if not self.family.discrete and self.family.means in (POSITIVE, UNIT):  # round into the open support
-            y = jnp.clip(y, np.finfo(float).tiny, np.nextafter(self.family.means[1], 0))
-        return segments.apart(y, self.never)
-
-    def in_strips(self, tree: Any) -> Any:
-        """Each per-record array as (width, strips). `filled` says which slots hold a record."""
-        return segments.in_strips(self._bounds, self.plan.width, tree)[0]
-
-    def factors_in_strips(self) -> list[Factor]:
-        def arranged(k: int, f: Factor) -> Factor:
-            cluster = self.owners if k == 0 else self.in_strips(f.of_record) if f.cluster is None else f.cluster
-            return f._replace(cluster=cluster, z=self.in_strips(f.z))
-
-        return [arranged(k, factor) for k, factor in enumerate(self.factors)]
-
-    def by_cluster(self, values: list[Array]) -> list[Array]:
-        """The sums of arrays in strips."""
-        return segments.sums([jnp.where(self.filled, x, 0.0) for x in values], self.owners, self.plan.clusters)
-
-    def typical(self, *, strips: bool) -> Predictor:
-        at = Predictor(self.records.eta, self.exp_eta)
-        return self.in_strips(at) if strips else at
-
-    def conditional(self, *, strips: bool) -> Predictor:
-        if self.records.conditional is not None:
-            return Predictor(self.in_strips(self.records.conditional) if strips else self.records.conditional)
-        at = self.typical(strips=strips)
-        factors = self.factors_in_strips() if strips else [f._replace(cluster=f.of_record) for f in self.factors]
-        if not factors:
-            return at
-        eta = at.eta + segments.apart(segments.spread([(f.z, f.cluster) for f in factors], self.effects), self.never)
-        if at.exp_eta is None or len(factors) > 1 or not factors[0].is_intercept:
-            return Predictor(eta)
-        return Predictor(eta, at.exp_eta * exp_effects(self.effects[0][0], factors[0].cluster, self.never))
-
-
-def _from_zero(factor: Factor, first: Array) -> Factor:
-    def counted(index: Array | None) -> Array | None:
-        return None if index is None else jnp.clip(index - first, 0, factor.root.shape[-1] - 1)
-
-    return factor._replace(cluster=counted(factor.cluster), of_record=counted(factor.of_record))
+class Results(NamedTuple):
+    unsound: Any  # if so, the rest means nothing
+    factors: list[modes.Found]
+    finished: Finished
 
 
 def _unsound(scene: Scene, limits: Array) -> Array:
@@ -141,21 +77,99 @@ def _unsound(scene: Scene, limits: Array) -> Array:
     return segments.anywhere(scene.real & ~functools.reduce(jnp.logical_and, sound)) & (limits[0] < limits[1])
 
 
-class Results(NamedTuple):
-    unsound: Array  # if so, the rest means nothing
-    factors: list[modes.Found]
-    finished: Any  # what the last stage gave
+def _stretch(tree: Any, start: Array, size: int, *, ndim: int | None = 1) -> Any:
+    """Of each array with `ndim` axes, along its last."""
+
+    def part(x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, size, -1, allow_negative_indices=False)
+
+    return jax.tree.map(lambda x: part(x) if ndim in (None, x.ndim) and x.shape[-1] > size else x, tree)
 
 
-def run(plan: Plan, extent: Extent, records: Records, factors: list[Factor], inputs: Any) -> Results:
-    scene, found = Scene(plan, extent, records, factors), []
+class _Tile:
+    """Where a tile lies: `first` in the batch's numbering, and `offset` in the block's arrays."""
+
+    def __init__(self, plan: Plan, cuts: Array, number: Array) -> None:
+        axes, self._plan = jax.tree.structure(plan.room), plan
+        first, after = (
+            lax.dynamic_index_in_dim(cuts, k, keepdims=False, allow_negative_indices=False)
+            for k in (number, number + 1)
+        )
+        self.first, self.offset, self.count = (axes.unflatten(list(x)) for x in (first, first - cuts[0], after - first))
+
+    def records(self, tree: Any) -> Any:
+        return _stretch(tree, self.offset.records, self._plan.room.records)
+
+    def _cluster_numbers(self, index: Array | None, k: int) -> Any:
+        return None if index is None else jnp.clip(index - self.first.clusters[k], 0, self._plan.room.clusters[k] - 1)
+
+    def strips(self, extent: Extent) -> segments.Strips:
+        room, start = self._plan.room, self.offset.strips
+        bounds = jnp.minimum(_stretch(extent.bounds, start, room.strips + 1) - self.first.records, self.count.records)
+        owners = self._cluster_numbers(_stretch(extent.owners, start, room.strips), 0)
+        bounds, owners = (segments.apart(x, start < 0) for x in (bounds, owners))
+        return segments.Strips(bounds, owners, self._plan.width, room.clusters[0])
+
+    def factor(self, f: Factor, k: int) -> Factor:
+        """Places beyond the tile's clusters get no variance, and with several factors a unit of their own."""
+        room = self._plan.room
+        own = _stretch((f.root, f.start, f.given, f.unit), self.offset.clusters[k], room.clusters[k], ndim=None)
+        real = jnp.arange(room.clusters[k], dtype=jnp.int32) < self.count.clusters[k]
+        root, start, given = jax.tree.map(lambda x: jnp.where(real, x, 0.0), own[:3])
+        unit = None if f.unit is None else jnp.where(real, own[3] - self.first.units, room.clusters[0] - 1)
+        of_strips = self._cluster_numbers(_stretch(f.cluster, self.offset.strips, room.strips), k)
+        return Factor(
+            of_strips, self._cluster_numbers(self.records(f.of_record), k), self.records(f.z), root, unit, start, given
+        )
+
+
+def _run_tile(
+    plan: Plan, number: Array, extent: Extent, records: Records, factors: list[Factor], inputs: Any
+) -> Results:
+    tile, found = _Tile(plan, extent.cuts, number), []
+    strips = None if extent.bounds is None else tile.strips(extent)
+    factors = [tile.factor(factor, k) for k, factor in enumerate(factors)]
+    scene = Scene(plan.family, plan.link, tile.records(records), tile.count.records, strips, factors, hoist=plan.hoist)
     unsound = jnp.bool_(False) if isinstance(records.d.y, Drawn) else _unsound(scene, extent.limits)
     if plan.solver is not None:
-        d, at = scene.in_strips(scene.records.d), scene.typical(strips=True)
-        post = Posterior.of(plan.family, plan.link, d, at.eta, at.exp_eta, scene.filled, scene.factors_in_strips())
-        found = modes.solve(plan.solver, post, give_up=unsound)
-        scene.effects = [
-            matrices.times(f.root, own.u) if f.given is None else f.given for f, own in zip(factors, found, strict=True)
-        ]
-    finished = None if plan.stage is None else plan.stage.function(*plan.stage.static, scene, inputs)
-    return Results(unsound, found, jax.tree.map(jnp.asarray, finished))
+        found = modes.solve(plan.solver, scene.posterior(), give_up=unsound)
+        pairs = zip(factors, found, strict=True)
+        scene.effects = [matrices.times(f.root, own.u) if f.given is None else f.given for f, own in pairs]
+    stage = plan.stage
+    return Results(
+        unsound, found, Finished() if stage is None else stage.function(*stage.static, scene, tile.records(inputs))
+    )
+
+
+def run(plan: Plan, spent: Any, extent: Extent, records: Records, factors: list[Factor], inputs: Any) -> Results:
+    """`spent` is an earlier block's values by record, whose memory is written over: fresh arrays must be zeroed."""
+    if plan.tiles == 1:
+        return _run_tile(plan, jnp.int32(0), extent, records, factors, inputs)
+    run_tile = jax.jit(functools.partial(_run_tile, plan))  # so that finding the shapes does not trace it again
+
+    def step(number: Array, whole: Results) -> Results:
+        part, offset = run_tile(number, extent, records, factors, inputs), _Tile(plan, extent.cuts, number).offset
+        (old, new), at = (whole.finished, part.finished), offset.clusters
+        finished = Finished(
+            by_record=_written(old.by_record, new.by_record, offset.records),
+            by_cluster=_written(old.by_cluster, new.by_cluster, at[0]) if at else None,
+            added=jax.tree.map(jnp.add, old.added, new.added),
+        )
+        found = [_written(*each) for each in zip(whole.factors, part.factors, at, strict=False)]
+        return Results(whole.unsound | part.unsound, found, finished)
+
+    def zeros(tree: Any, times: int) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], x.shape[-1] * times), x.dtype), tree)
+
+    _, found, (by_record, by_cluster, added) = run_tile.eval_shape(jnp.int32(0), extent, records, factors, inputs)
+    finished = Finished(spent or zeros(by_record, plan.tiles), zeros(by_cluster, plan.tiles), zeros(added, 1))
+    used = jnp.sum(extent.cuts[1:, 0] > extent.cuts[:-1, 0], dtype=jnp.int32)
+    return lax.fori_loop(jnp.int32(0), used, step, Results(jnp.bool_(False), zeros(found, plan.tiles), finished))
+
+
+def _written(whole: Any, part: Any, offset: Array) -> Any:
+    """What a tile writes past its own end, the next overwrites."""
+    write = functools.partial(
+        lax.dynamic_update_slice_in_dim, start_index=offset, axis=-1, allow_negative_indices=False
+    )
+    return jax.tree.map(write, whole, part)

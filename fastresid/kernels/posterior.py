@@ -15,7 +15,7 @@ from jax import Array, lax
 from fastresid.kernels.families.base import Data, Family, log_likelihood, weighted
 from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
-from fastresid.kernels.numerics.elementary import exp
+from fastresid.kernels.numerics.elementary import exp, once
 
 # While eta and an effect stay within these, exp(eta) exp(effect) is exact enough and cannot overflow.
 HOIST_LIMIT, EFFECT_LIMIT = math.log(1e130), 400.0
@@ -71,17 +71,10 @@ class Posterior:
         self.exp_eta = exp_eta if len(factors) == 1 and factors[0].is_intercept else None
         self.never, self.units = factors[0].cluster[0] < 0, factors[0].root.shape[-1]
 
-    @staticmethod
-    def of(family: Family, link: Link, d: Data, *others: Any) -> "Posterior":
-        """The fastest kind that serves, from the constructor's arguments."""
-        post = Posterior(family, link, d, *others)
-        canonical = post.exp_eta is not None and family.canonical == link.name and d.weights is None
-        return CanonicalPosterior(family, link, d, *others) if canonical else post
-
     def in_float32(self) -> "Posterior":
         other = copy.copy(self)
         other.d, other.eta, other.exp_eta, other.factors = jax.tree.map(
-            lambda x: segments.apart(x.astype(jnp.float32), self.never) if x.dtype == jnp.float64 else x,
+            lambda x: segments.apart(once(x.astype(jnp.float32)), self.never) if x.dtype == jnp.float64 else x,
             (self.d, self.eta, self.exp_eta, self.factors),
         )
         return other
@@ -108,7 +101,7 @@ class Posterior:
         gap = jnp.where(jnp.isnan(gap) if margin is None else jnp.isnan(gap) | (margin <= 0), jnp.inf, gap)
         return segments.apart(jnp.where(self.real, jnp.maximum(gap, 0.0), 0.0), self.never)
 
-    def by_cluster(self, k: int, *values: Array) -> list[Array]:
+    def by_cluster(self, k: int, *values: Any) -> list[Array]:
         """Each array's sums over the clusters of factor k."""
         return segments.sums(values, self.factors[k].cluster, self.factors[k].root.shape[-1])
 
@@ -222,29 +215,26 @@ class CanonicalPosterior(Posterior):
     Counts under the log link pool into one record for each cluster, and then no step reads any record.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, post: Posterior, strips: segments.Strips, d: Data, exp_eta: Any) -> None:
+        """`d` and `exp_eta` are by record."""
+        super().__init__(post.family, post.link, post.d, post.eta, post.exp_eta, post.real, post.factors)
         self._sd, self._pooled = self.factors[0].root[0, 0], self.family.additive
-        y, odds = (jnp.where(self.real, x, 0.0) for x in (self.d.y, self.exp_eta))
         if self._pooled:
-            self._total, self._odds = self.by_cluster(0, y, odds)
+            self._total, self._odds = strips.totals(d.y, exp_eta)
         else:
-            (self._total,), self._odds = self.by_cluster(0, y), segments.apart(odds, self.never)
-        self._trials = (
-            None if self.d.trials is None else segments.apart(jnp.where(self.real, self.d.trials, 0.0), self.never)
-        )
+            (self._total,), self._odds = strips.totals(d.y), strips.arrange(exp_eta, zeroed=True)
+        self._trials = strips.arrange(d.trials, zeroed=True)
 
     def _moments(self, b: Array, odds: Array, trials: Array | None) -> list[Array]:
         """The mean and variance of each cluster's total."""
         if self._pooled:
             return [odds * exp(jnp.clip(b, -EFFECT_LIMIT, EFFECT_LIMIT))] * 2
-        odds = odds * exp_effects(b, self.factors[0].cluster, self.never)
-        comps = [1 / (1 + row) for row in odds]  # row by row, so that they are fused with their sum
-        means = [_times(None if trials is None else trials[k], odds[k] * comp) for k, comp in enumerate(comps)]
-        both = segments.row_sums(
-            [(mean, mean * comp) for mean, comp in zip(means, comps, strict=True)], self.factors[0].cluster, self.units
-        )
-        return both
+        factor, means, variances = exp_effects(b, self.factors[0].cluster, self.never), [], []
+        for k, row in enumerate(odds):  # row by row, so that all is fused with the sum
+            comp = 1 / (1 + row * factor)
+            means.append(_times(None if trials is None else trials[k], row * factor * comp))
+            variances.append(means[k] * comp)
+        return self.by_cluster(0, means, variances)
 
     def derivatives(self, u: Effects) -> tuple[Effects, list[Array], Any]:
         mean, variance = self._moments(self._sd * u[0][0], self._odds, self._trials)
@@ -253,7 +243,7 @@ class CanonicalPosterior(Posterior):
     def guess(self) -> Effects:
         """A start from a few plain Newton steps in float32. Any start leads to the one mode, so they need no control."""
         odds, trials, total, sd = (
-            None if x is None else segments.apart(x.astype(jnp.float32), self.never)
+            None if x is None else segments.apart(once(x.astype(jnp.float32)), self.never)
             for x in (self._odds, self._trials, self._total, self._sd)
         )
         precision = 1 / (sd * sd)

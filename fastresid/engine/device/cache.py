@@ -25,6 +25,7 @@ from fastresid.io.write import atomic
 # The simplifier turns exp(a) exp(b) back into exp(a + b), and x / sqrt(y) into a call that does not vectorise.
 # Blocks already run side by side, so splitting one across threads only adds hand-overs.
 _CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner",
 }
@@ -93,10 +94,10 @@ def _store(path: Path, kernel: Any) -> None:
             temporary.write_bytes(hashlib.sha256(entry).digest() + entry)
 
 
-def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any) -> Any:
-    """`function(*static, *args)` compiled for the shapes of `args`. Call it with float64 enabled."""
+def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any, *, donate: bool) -> Any:
+    """`function(*static, *args)` compiled for the shapes of `args`. It may `donate` the first. Call it with float64 enabled."""
     leaves, tree = jax.tree.flatten(args)
-    key = (function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device)
+    key = (function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device, donate)
     if kernel := _compiled.get(key):
         return kernel
     with _locks.setdefault(key, threading.Lock()):
@@ -110,7 +111,7 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
             if not kernel:
                 options = _CPU_OPTIONS if device.platform == "cpu" else {}
                 with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                    lowered = jax.jit(functools.partial(function, *static)).lower(*args)
+                    lowered = jax.jit(functools.partial(function, *static), donate_argnums=(0,) if donate else ()).lower(*args)
                 kernel = lowered.compile(options)
                 # A call into LAPACK needs set-up that only tracing does: loaded elsewhere, it would crash.
                 if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):

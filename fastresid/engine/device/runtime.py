@@ -20,8 +20,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 # Records in a block. This shape and a small one serve every input size, so new sizes reuse compiled kernels.
 # On a CPU, arrays a power of two apart would evict each other from the cache.
-_CPU_TILE = 4132
-CPU_BLOCK, GPU_BLOCK = 32 * _CPU_TILE, 1 << 20
+_SMALLEST, _CPU_TILE = 4132, 4 * 4132
+CPU_BLOCK, GPU_BLOCK = 8 * _CPU_TILE, 1 << 20
 
 
 def padded(values: np.ndarray, size: int, fill: Any = None, read: int | None = None) -> np.ndarray:
@@ -65,20 +65,27 @@ class Runtime:
 
     def block_for(self, load: int) -> int:
         """The block for so many records: the small one if a few of those hold them."""
-        small = min(max(self.block // 32, _CPU_TILE), self.block)
+        small = min(max(self.block // 32, _SMALLEST), self.block)
         return small if load <= 8 * small else self.block
 
     def tile(self, size: int) -> int:
-        """The records of a block that a kernel with loops should take at a time."""
-        return min(_CPU_TILE, size) if self.device.platform == "cpu" else size
+        """The records that a block of this size does at a time."""
+        return _CPU_TILE if self.device.platform == "cpu" and size % _CPU_TILE == 0 else size
+
+    def start(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any, donate: bool = False) -> Any:
+        """Sets a kernel going on one block, in float64 whatever the host's settings. Its results stay on the device."""
+        with jax.enable_x64(True), jax.default_device(self.device):
+            return compiled(kernel, static, args, self.device, donate=donate)(*args)
+
+    def fetch(self, results: Any) -> Any:
+        """As NumPy arrays. On a CPU they are views, and the results cannot be donated while they last."""
+        if self.device.platform == "gpu":  # five times as fast as a copy to ordinary memory
+            with jax.enable_x64(True):
+                results = jax.device_put(results, jax.tree.leaves(results)[0].sharding.with_memory_kind("pinned_host"))
+        return jax.tree.map(np.asarray, results)
 
     def call(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any) -> Any:
-        """One kernel on one block: NumPy in, NumPy out, in float64 whatever the host's settings."""
-        with jax.enable_x64(True), jax.default_device(self.device):
-            results = compiled(kernel, static, args, self.device)(*args)
-            if self.device.platform == "gpu":  # five times as fast as a copy to ordinary memory
-                results = jax.device_put(results, jax.tree.leaves(results)[0].sharding.with_memory_kind("pinned_host"))
-            return jax.tree.map(np.asarray, results)
+        return self.fetch(self.start(kernel, static, *args))
 
     def stream(
         self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None, brief: bool = False

@@ -13,8 +13,8 @@ from fastresid.kernels.links import Link
 from fastresid.kernels.residuals import link_moments
 
 _ABSOLUTE, _RELATIVE = 1e-11, 1e-8
-_DEGREES = (8, 12, 18)  # of a ratio; a higher one would cost more than the pieces
-_WIDEST = 3.0  # no such ratio serves a larger sd
+_DEGREES = (7, 11, 15, 20)  # of a ratio; a higher one would cost more than the pieces
+_WIDEST = 2.0  # no such ratio serves a larger sd
 
 
 class Approximation(NamedTuple):
@@ -45,29 +45,26 @@ def _piecewise(runtime: Runtime, link: Link, sd: float, spread: bool) -> Approxi
 
 
 def _rational(sd: float) -> Approximation | None:
-    """The logit's smaller tail is x times the sum of w / (x + pole) over a fine rule. A few poles can do as well.
+    """The logit's smaller tail is x times the sum of w f / (1 + f x) over a fine rule. A few terms can do as well.
 
-    They come from projecting the rule on the span of its terms at all x, as in model reduction, and so are positive.
+    As in model reduction, the rule is projected on its terms at a few x, each put where the error is then worst.
     """
-    z = np.arange(-9.0, 9.0 + sd, 0.05)
-    poles, weights = np.exp(-sd * z), np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
-    x = np.append(0.0, np.exp(np.linspace(-30, 0, 301)))[:, None]
-    terms = np.sqrt(weights) / (x + poles)
-    scaled = terms * np.sqrt(poles + x.clip(0, 1e-300))
-    basis = np.linalg.svd(
-        (scaled / np.linalg.norm(scaled, axis=1, keepdims=True) * (x + 1e-3) ** 0.25).T, full_matrices=False
-    )[0]
-    for degree in _DEGREES:
-        # With pole = 1 / f the sum is that of w f / (1 + f x).
-        factors, vectors = np.linalg.eigh(basis[:, :degree].T / poles @ basis[:, :degree])
-        shares = (np.sqrt(weights / poles) @ basis[:, :degree] @ vectors) ** 2
-        errors = [
-            (shares / (1 + factors * x) ** k).sum(1) - (weights / poles / (1 + x / poles) ** k).sum(1) for k in (1, 2)
-        ]
-        exact = terms @ np.sqrt(weights)
-        if factors[0] > 0 and np.all(
-            np.abs(errors) < np.minimum(_ABSOLUTE / np.maximum(x[:, 0], 1e-300), _RELATIVE * exact)
-        ):
+    z = np.arange(-9.0, 9.0 + sd, 0.1)
+    f, w = np.exp(sd * z), np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
+    x = np.exp(np.linspace(-30, 0, 301))[:, None]
+
+    def tail_and_slope(shares: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        return np.stack([(x * shares / (1 + factors * x) ** power).sum(axis=1) for power in (1, 2)])
+
+    exact = tail_and_slope(w * f, f)
+    errors, matched = exact, []
+    for _ in range(max(_DEGREES)):
+        matched.append(np.argmax(np.abs(errors[0]) / np.minimum(_ABSOLUTE, _RELATIVE * exact[0])))
+        basis = np.linalg.qr((np.sqrt(w * f) / (1 + f * x[matched])).T)[0]
+        factors, vectors = np.linalg.eigh(basis.T * f @ basis)
+        shares = (np.sqrt(w * f) @ basis @ vectors) ** 2
+        errors = tail_and_slope(shares, factors) - exact
+        if len(matched) in _DEGREES and factors[0] > 0 and _close(errors, exact[0]).all():
             above = sum(share * _product(np.delete(factors, k)) for k, share in enumerate(shares))
             return Approximation(Rational(np.stack([np.append(above, 0.0), _product(factors)])), -math.inf, math.inf)
     return None

@@ -1,5 +1,6 @@
 """Sends records to the device a block at a time, and gathers what comes back."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from fastresid.engine.binding.job import Job
 from fastresid.engine.execution.layout import Block, Layout, plain_blocks, units_of
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import block as kernel
-from fastresid.kernels.block import Extent, Plan, Records, Stage
+from fastresid.kernels.block import Extent, Plan, Stage
 from fastresid.kernels.modes import Found, Solver
 from fastresid.kernels.posterior import Factor
+from fastresid.kernels.scene import Finished, Records
 from fastresid.memory import pooled
 
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
+_scratch = threading.local()
 
 
 class Load(NamedTuple):
@@ -47,13 +50,21 @@ class Columns:
         self.stage, self._inputs, self.flags = stage, inputs, list[Any]()
         self.values = [pooled(n) for _ in range(columns)]
 
+    def spent(self, block: Block) -> list[Any] | None:
+        """Arrays for a block of several tiles to write into: this thread's last, if they fit."""
+        if block.tiles == 1:
+            return None
+        size, columns = block.tiles * block.room.records, vars(_scratch).pop("columns", [])
+        fits = len(columns) == len(self.values) and len(columns[0]) == size
+        return columns if fits else [pooled(size) for _ in self.values]
+
     def inputs(self, block: Block) -> Any:
         return block.take(self._inputs)
 
-    def collect(self, layout: Layout | None, block: Block, finished: Any) -> None:
-        for whole, part in zip(self.values, finished[0], strict=True):
-            whole[block.records] = part[: block.n]
-        self.flags.append(finished[1])
+    def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
+        for whole, part in zip(self.values, finished.by_record, strict=True):
+            whole[block.spans.records] = part[: block.n]
+        self.flags.append(finished.added)
 
 
 class Sums:
@@ -77,11 +88,11 @@ class Sums:
     def inputs(self, block: Block) -> Any:
         return block.take(self._inputs)
 
-    def collect(self, layout: Layout | None, block: Block, finished: Any) -> None:
+    def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
         assert layout is not None
-        heads = layout.heads[block.clusters[0]]
-        self._pieces[block.records.start] = heads, np.stack([sums[: len(heads)] for sums in finished[0]])
-        self.flags.append(finished[1])
+        heads = layout.heads[block.spans.clusters[0]]
+        self._pieces[block.spans.records.start] = heads, np.stack([sums[: len(heads)] for sums in finished.by_cluster])
+        self.flags.append(finished.added)
 
     def by_cluster(self) -> tuple[np.ndarray, np.ndarray]:
         """The part of each cluster, and its sums as (sums, clusters)."""
@@ -100,10 +111,10 @@ Finisher = Columns | Sums
 
 
 def _layout(job: Job, factors: list[Partition], units: Partition) -> Layout:
-    size = job.runtime.block_for(units.n)
-    layout = Layout(factors, units, size)
-    if size < job.runtime.block and not layout.is_usual:  # spare a compilation for one more shape
-        return Layout(factors, units, job.runtime.block)
+    size, large = job.runtime.block_for(units.n), job.runtime.block
+    layout = Layout(factors, units, size, job.runtime.tile(size))
+    if size < large and not layout.is_usual:  # spare a compilation for one more shape
+        return Layout(factors, units, large, job.runtime.tile(large))
     return layout
 
 
@@ -111,26 +122,19 @@ def _send(
     load: Load, layout: Layout | None, block: Block, solver: Solver | None, factors: list[Factor], last: Finisher | None
 ) -> list[Found]:
     job, limits = load.job, np.array(load.limits)
-    counts = np.array([block.n, block.records.start, *(span.start for span in block.clusters)], np.int32)
-    extent = Extent(counts, limits) if layout is None else Extent(counts, limits, *layout.strips(block))
-    width, room = (0, 0) if layout is None else (layout.width, block.shape.clusters[0])
-    plan = Plan(
-        job.family,
-        job.link,
-        load.hoist,
-        job.runtime.tile(block.shape.records),
-        width,
-        room,
-        solver,
-        last and last.stage,
-    )
-    results = job.runtime.call(
-        kernel.run, (plan,), extent, block.take(load.records), factors, last and last.inputs(block)
-    )
+    extent = Extent(block.cuts, limits) if layout is None else Extent(block.cuts, limits, *layout.strips(block))
+    width = 0 if layout is None else layout.width
+    plan = Plan(job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last and last.stage)
+    spent = last.spent(block) if isinstance(last, Columns) else None
+    arguments = extent, block.take(load.records), factors, last and last.inputs(block)
+    on_device = job.runtime.start(kernel.run, (plan,), spent, *arguments, donate=True)
+    results = job.runtime.fetch(on_device)
     if results.unsound:
         raise Unsound
     if last is not None:
         last.collect(layout, block, results.finished)
+    if spent:
+        _scratch.columns = on_device.finished.by_record
     return results.factors
 
 
@@ -141,7 +145,8 @@ def finish(load: Load, last: Finisher) -> None:
     if isinstance(last, Sums):
         clusters = last.clusters
         layout = _layout(load.job, [clusters], clusters)
-    blocks = plain_blocks(n, runtime.block_for(n)) if layout is None else layout.blocks
+    size = runtime.block_for(n)
+    blocks = plain_blocks(n, size, runtime.tile(size)) if layout is None else layout.blocks
     runtime.map(lambda block: _send(load, layout, block, None, [], last), blocks)
 
 
@@ -165,19 +170,19 @@ def solve(
     if last is not None and last.by_record and not (layout.order is None and layout.is_usual):
         last = None
     # Elsewhere a start in float32 would not repay its compiling.
-    rough = layout.usual.records == runtime.block and runtime.device.platform == "cpu" and len(effects) == 1
+    rough = layout.size == runtime.block and runtime.device.platform == "cpu" and len(effects) == 1
     solver = solver._replace(rough=rough and solver.task == "climb")
 
     def factor(block: Block, k: int) -> Factor:
         effect, of_strips = effects[k], layout.of_strips(block, k)
-        in_order = (last is not None and last.needs_order) or (k > 0 and of_strips is None)
+        in_order = k > 0 and (of_strips is None or (last is not None and last.needs_order))
         root, start, given = (layout.by_cluster(block, k, x) for x in (effect.root, effect.start, effect.given))
         of_records = layout.of_records(block, k) if in_order else None
         return Factor(of_strips, of_records, block.take(tuple(effect.z)), root, layout.units(block, k), start, given)
 
     def run(block: Block) -> list[Found]:
         found = _send(load, layout, block, solver, [factor(block, k) for k in range(len(effects))], last)
-        sizes = [span.stop - span.start for span in block.clusters]
+        sizes = [span.stop - span.start for span in block.spans.clusters]
         return [Found(*(None if x is None else x[..., :n] for x in own)) for own, n in zip(found, sizes, strict=True)]
 
     results = []

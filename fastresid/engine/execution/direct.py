@@ -11,9 +11,10 @@ from fastresid.engine.execution.blocks import Columns, Finisher, Load, Sums, fin
 from fastresid.engine.execution.modes import Modes, conditional_modes
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import stages
-from fastresid.kernels.block import Records, Stage
+from fastresid.kernels.block import Stage
 from fastresid.kernels.posterior import EFFECT_LIMIT, HOIST_LIMIT
 from fastresid.kernels.residuals import needs_spread
+from fastresid.kernels.scene import Records
 from fastresid.kernels.stages import LOG_MAX, TargetInputs, TargetSums, Wanted
 
 Invalid = dict[int, str]  # the groups for which a target does not exist, and why

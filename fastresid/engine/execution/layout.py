@@ -1,7 +1,7 @@
 """Cuts clusters into strips, and packs whole units of clusters into blocks of one shape."""
 
+import bisect
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from fastresid.engine.device.runtime import padded
 from fastresid.io.values.partition import Partition, run_numbers, stable_order
+from fastresid.kernels.block import Axes
 
 WIDTH = 8  # records in a strip
 ALIGNMENT = 16  # XLA reads an array in place if it starts at a multiple of this, and otherwise copies it
 _LOOK_BACK = 48  # units that a block may give up so that the next is aligned
+_UNITS_IN_A_TILE = 10  # fewer would leave too much of it empty, so the whole block is then one tile
 
 
 def bucket(size: int, least: int) -> int:
@@ -46,47 +48,45 @@ def units_of(factors: Sequence[Partition], groups: Partition) -> Partition:
     return outer if all(factor is outer or _nests(factor, outer) for factor in factors) else groups
 
 
-class Shape(NamedTuple):
-    """The room in a block."""
-
-    records: int
-    strips: int = 0
-    clusters: tuple[int, ...] = ()  # of each factor
-
-
 class Block(NamedTuple):
-    """A stretch of a layout's records, strips, clusters and units."""
+    """Consecutive tiles that go to the device together."""
 
-    shape: Shape
-    records: slice
-    order: np.ndarray | None = None  # the layout's records; None if they are in the batch's own order
-    strips: slice = slice(0)
-    clusters: tuple[slice, ...] = ()
-    units: slice = slice(0)
+    room: Axes  # in each tile
+    tiles: int  # that it has room for
+    cuts: np.ndarray  # (tiles + 1, axes): where each starts, in the order of the leaves of `room`
+    spans: Axes  # a slice for each axis
+    order: np.ndarray | None  # the layout's records; None if they are in the batch's own order
+
+    @staticmethod
+    def of(room: Axes, tiles: int, cuts: list[list[int]], order: np.ndarray | None = None) -> "Block":
+        records, *others = map(slice, cuts[0], cuts[-1])
+        spans = Axes(records, others[0], others[1], tuple(others[2:])) if others else Axes(records)
+        return Block(room, tiles, np.array(cuts + cuts[-1:] * (tiles + 1 - len(cuts)), np.int32), spans, order)
 
     @property
     def n(self) -> int:
-        return int(self.records.stop - self.records.start)
+        return int(self.spans.records.stop - self.spans.records.start)
 
     @property
     def rows(self) -> Any:
         """Its records' places in the batch."""
-        return self.records if self.order is None else self.order[self.records]
+        return self.spans.records if self.order is None else self.order[self.spans.records]
 
     def take(self, tree: Any) -> Any:
         """Its part of each per-record array. A view runs on into the next block, whose records the kernel ignores."""
+        size, read = self.tiles * self.room.records, self.n + self.room.records
 
         def part(values: np.ndarray) -> np.ndarray:
-            own = values[self.records.start :] if self.order is None else values.take(self.rows)
-            return padded(own, self.shape.records)
+            own = values[self.spans.records.start :] if self.order is None else values.take(self.rows)
+            return padded(own, size, read=read)
 
         return jax.tree.map(lambda x: part(x) if x.ndim == 1 else x, tree)
 
 
-def plain_blocks(n: int, size: int) -> list[Block]:
+def plain_blocks(n: int, size: int, tile: int) -> list[Block]:
     """For work on single records, which needs no strips."""
-    step = size - size % ALIGNMENT if n > size > ALIGNMENT else size
-    return [Block(Shape(size), slice(start, min(start + step, n))) for start in range(0, n, step)]
+    cuts, tiles = [[start] for start in (*range(0, n, tile), n)], size // tile
+    return [Block.of(Axes(tile), tiles, cuts[k : k + tiles + 1]) for k in range(0, len(cuts) - 1, tiles)]
 
 
 @dataclasses.dataclass
@@ -112,107 +112,104 @@ class _Arranged:
         return _Arranged(order, bounds, unit[order], factor.spread(number))
 
 
-def _usual_shape(factors: Sequence[Partition], size: int) -> tuple[int, Shape]:
+def _usual_room(factors: Sequence[Partition], size: int) -> tuple[int, Axes]:
     """The width of a strip, and the room. Small clusters leave more of their strips empty, and need more places."""
     mean = factors[0].n / factors[0].count
     others = tuple(size if factor.count * 8 > factor.n else size // 8 for factor in factors[1:])
     if mean < 2.5:
-        return 1, Shape(size, size, (size * 3 // 4, *others))
-    strips = size * (13 if mean < 12 else 6) // (WIDTH * (8 if mean < 12 else 5))
-    return WIDTH, Shape(size, strips, (strips if mean < 12 else size // 16, *others))
+        return 1, Axes(size, size, size, (size, *others))
+    strips = size * 13 // (8 * WIDTH) if mean < 12 else size * 6 // (5 * WIDTH)
+    return WIDTH, Axes(size, strips, size, (strips if mean < 12 else size // 16, *others))
 
 
 class Layout:
     """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`."""
 
-    def __init__(self, factors: Sequence[Partition], units: Partition, size: int) -> None:
+    def __init__(self, factors: Sequence[Partition], units: Partition, size: int, tile: int) -> None:
         self.factors = [_Arranged.of(factor, units) for factor in factors]
         first, lead = factors[0], self.factors[0]
         self.order = first.order if lead.codes is None else stable_order(lead.codes)
         self.heads = first.first if lead.order is None else first.first[lead.order]  # a record of each cluster
         sizes = first.sizes if lead.order is None else first.sizes[lead.order]
-        self._codes = [
-            f.codes if a.codes is None else a.codes for f, a in zip(factors[1:], self.factors[1:], strict=True)
+        others = zip(factors[1:], self.factors[1:], strict=True)
+        self._codes = [factor.codes if arranged.codes is None else arranged.codes for factor, arranged in others]
+        tile = tile if units.n * _UNITS_IN_A_TILE <= tile * units.count else size
+        self.width, self.usual = _usual_room(factors, tile)
+        self.size, self._whole, self._tiles = size, _usual_room(factors, size)[1], size // tile
+
+        starts, strips = bounds_of(sizes), bounds_of((sizes + (self.width - 1)) // self.width)
+        edges = [x if lead.unit is None else x[lead.bounds] for x in (starts, strips)]
+        self.blocks = list(self._pack([*edges, np.arange(units.count + 1), *(each.bounds for each in self.factors)]))
+        count, length = int(strips[-1]), max(b.spans.strips.start + b.tiles * b.room.strips for b in self.blocks) + 1
+        self._owners = run_numbers(strips, length)
+        self._bounds = np.arange(0, length * self.width, self.width, dtype=np.int32)
+        self._bounds[:count] += (starts - self.width * strips).astype(np.int32).take(self._owners[:count])
+        self._bounds[count:] = starts[-1]
+        nests = [first.constant(codes).all() for codes in self._codes]
+        self._outer = [
+            x[self.heads].take(self._owners) if ok else None for x, ok in zip(self._codes, nests, strict=True)
         ]
-        self._outer = [codes[self.heads] if first.constant(codes).all() else None for codes in self._codes]
-        self.width, self.usual = _usual_shape(factors, size)
-        self._starts, self._strips = bounds_of(sizes), bounds_of((sizes + (self.width - 1)) // self.width)
-        self.blocks = list(self._pack())
 
-        last, count = self.blocks[-1], int(self._strips[-1])
-        room = max(block.strips.start + block.shape.strips for block in (last, *self.blocks)) + 1
-        self._owners = run_numbers(self._strips, room)
-        self._bounds = np.arange(0, room * self.width, self.width, dtype=np.int32)
-        self._bounds[:count] += (self._starts - self.width * self._strips).astype(np.int32).take(self._owners[:count])
-        self._bounds[count:] = self._starts[-1]
+    def _pack(self, edges: list[np.ndarray]) -> Iterator[Block]:
+        """As many whole units as fit in each tile. `edges` holds, for each axis, where each unit starts.
 
-    def _pack(self) -> Iterator[Block]:
-        """As many whole units as fit in each. A unit too large for the usual shape gets a larger one to itself."""
-        lead, usual = self.factors[0], self.usual
-        cuts = [x if lead.unit is None else x[lead.bounds] for x in (self._starts, self._strips)]
-        cuts += [factor.bounds for factor in self.factors]
+        A unit too large for a tile gets a block that is one large tile, and larger than usual if need be.
+        """
+        views = [memoryview(edge) for edge in edges]  # far quicker to search than arrays are
         # A strip is read whole, even past the last record. With several factors, padding needs a unit of its own.
-        spare = [self.width, 0, int(len(self.factors) > 1), *[0] * (len(self.factors) - 1)]
-        rooms, low, count = [usual.records, usual.strips, *usual.clusters], 0, len(lead.bounds) - 1
+        spare = [self.width, 0, 0, int(len(self.factors) > 1), *[0] * (len(self.factors) - 1)]
+
+        def reach(low: int, room: Axes) -> int:
+            high = len(views[0])
+            for view, size, less in zip(views, (*room[:3], *room.clusters), spare, strict=True):
+                high = bisect.bisect_right(view, view[low] + size - less, low, high)
+            return high - 1
+
+        low, count = 0, len(edges[0]) - 1
         while low < count:
-            fits = (
-                cut.searchsorted(cut[low] + room - less, "right")
-                for cut, room, less in zip(cuts, rooms, spare, strict=True)
-            )
-            high = max(int(min(fits)) - 1, low + 1)
-            if low + 8 * _LOOK_BACK < high < count:
-                high -= int((cuts[0][high : high - _LOOK_BACK : -1] % ALIGNMENT == 0).argmax())
-            records, strips, *clusters = spans = [slice(int(cut[low]), int(cut[high])) for cut in cuts]
-            sizes = [bucket(x.stop - x.start + less, room) for x, room, less in zip(spans, rooms, spare, strict=True)]
-            yield Block(
-                Shape(sizes[0], sizes[1], tuple(sizes[2:])),
-                records,
-                self.order,
-                strips,
-                tuple(clusters),
-                slice(low, high),
-            )
-            low = high
+            cuts, room = [low], self.usual
+            while len(cuts) <= self._tiles and (high := reach(cuts[-1], room)) > cuts[-1]:
+                cuts.append(high)
+            tiles = self._tiles if len(cuts) > 1 else 1
+            if len(cuts) == 1:
+                cuts.append(max(reach(low, self._whole), low + 1))
+                needs = (view[cuts[1]] - view[low] + less for view, less in zip(views, spare, strict=True))
+                sizes = list(map(bucket, needs, (*self._whole[:3], *self._whole.clusters)))
+                room = Axes(sizes[0], sizes[1], sizes[2], tuple(sizes[3:]))
+            if cuts[-2] + 4 * _LOOK_BACK < cuts[-1] < count:
+                aligned = (k for k in range(cuts[-1], cuts[-1] - _LOOK_BACK, -1) if views[0][k] % ALIGNMENT == 0)
+                cuts[-1] = next(aligned, cuts[-1])
+            yield Block.of(room, tiles, [[view[cut] for view in views] for cut in cuts], self.order)
+            low = cuts[-1]
 
     @property
     def is_usual(self) -> bool:
-        return all(block.shape == self.usual for block in self.blocks)
+        """Whether no unit is too large for a block."""
+        return all(block.room in (self.usual, self._whole) for block in self.blocks)
 
     def strips(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The bounds of a block's strips, and their clusters."""
-        start, room = block.strips.start, block.shape.strips
-        return self._bounds[start : start + room + 1], self._owners[start : start + room]
-
-    @functools.cached_property
-    def _lead_of_records(self) -> np.ndarray:
-        return run_numbers(self._starts, max(block.records.start + block.shape.records for block in self.blocks))
+        start, size = block.spans.strips.start, block.tiles * block.room.strips
+        return self._bounds[start : start + size + 1], self._owners[start : start + size]
 
     def of_strips(self, block: Block, k: int) -> np.ndarray | None:
         """The cluster in a further factor k of each strip, if the first factor nests in it."""
         outer = self._outer[k - 1] if k else None
-        return None if outer is None else outer.take(self.strips(block)[1])
+        return None if outer is None else outer[block.spans.strips.start :][: block.tiles * block.room.strips]
 
     def of_records(self, block: Block, k: int) -> np.ndarray:
-        """The cluster in factor k of each record."""
-        return (
-            block.take(self._codes[k - 1]) if k else self._lead_of_records[block.records.start :][: block.shape.records]
-        )
+        """The cluster in a further factor k of each record."""
+        return block.take(self._codes[k - 1])
 
     def by_cluster(self, block: Block, k: int, values: np.ndarray | None) -> np.ndarray | None:
         """A block's part of an array with factor k's clusters on its last axis."""
-        order, span = self.factors[k].order, block.clusters[k]
-        return (
-            None
-            if values is None
-            else padded(values[..., span if order is None else order[span]], block.shape.clusters[k], 0.0)
-        )
+        order, span, size = self.factors[k].order, block.spans.clusters[k], block.tiles * block.room.clusters[k]
+        return None if values is None else padded(values[..., span if order is None else order[span]], size, read=0)
 
     def units(self, block: Block, k: int) -> np.ndarray | None:
         """The unit of each of factor k's clusters; None if there is one factor."""
         if len(self.factors) == 1:
             return None
-        unit, span = self.factors[k].unit, block.clusters[k]
+        unit, span = self.factors[k].unit, block.spans.clusters[k]
         units = np.arange(span.start, span.stop) if unit is None else unit[span]
-        return padded(
-            (units - block.units.start).astype(np.int32), block.shape.clusters[k], block.shape.clusters[0] - 1
-        )
+        return padded(units.astype(np.int32), block.tiles * block.room.clusters[k], read=0)

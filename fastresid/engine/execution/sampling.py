@@ -11,8 +11,9 @@ from fastresid.engine.device.runtime import Runtime, per_record
 from fastresid.engine.execution.blocks import Columns, Load, Sums, finish
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import draws, stages
-from fastresid.kernels.block import Drawn, Records, Stage
+from fastresid.kernels.block import Stage
 from fastresid.kernels.families.base import Data
+from fastresid.kernels.scene import Drawn, Records
 
 MAX_DRAWS = 1_000_000
 _ATTEMPTS = 200  # at effects that give valid means

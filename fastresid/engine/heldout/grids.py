@@ -11,10 +11,10 @@ from fastresid.engine.execution.layout import bounds_of
 from fastresid.engine.execution.modes import highest_modes
 from fastresid.engine.heldout.lanes import Ranges
 from fastresid.io.values.partition import Partition
-from fastresid.kernels.block import Records
 from fastresid.kernels.links import UNIT
 from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import Frame, Record
+from fastresid.kernels.scene import Records
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
 _HEAVY = 1.6

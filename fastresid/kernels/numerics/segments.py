@@ -13,14 +13,53 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fastresid.kernels.numerics.elementary import once
 
-def in_strips(bounds: Array, width: int, tree: Any) -> tuple[Any, Array]:
-    """Each per-record array of `tree` as (width, strips), and which slots hold a record. Padding has equal bounds."""
-    place = bounds[:-1] + jnp.arange(width, dtype=jnp.int32)[:, None]
-    real = place < bounds[1:]
 
-    # An empty slot reads on into the next cluster, which is fastest.
-    return jax.tree.map(lambda x: take(x, place) if jnp.ndim(x) == 1 else x, tree), real
+class Strips:
+    """A block's clusters, cut into strips. An empty strip has equal bounds, and all lie a strip short of the end."""
+
+    def __init__(self, bounds: Array, owners: Array, width: int, clusters: int) -> None:
+        self._starts, self.owners, self._width, self._clusters = bounds[:-1], owners, width, clusters
+        self.never, self._sizes = bounds[0] < 0, bounds[1:] - bounds[:-1]
+        self.filled = jnp.arange(width, dtype=jnp.int32)[:, None] < self._sizes  # the slots that hold a record
+
+    def _windows(self, values: Array) -> Array:
+        """(strips, width), with zeros in empty slots. Copying a window at once is faster than gathering its records."""
+        numbers = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+        windows = lax.gather(values, self._starts[:, None], numbers, (self._width,), mode="promise_in_bounds")
+        return _masked(windows, jnp.arange(self._width, dtype=jnp.int32) < self._sizes[:, None])
+
+    def arrange(self, tree: Any, *, zeroed: bool = False) -> Any:
+        """Each per-record array as (width, strips). Unless `zeroed`, empty slots read on into the next cluster."""
+
+        def arranged(values: Array) -> Array:
+            slots = take(values, self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None])
+            return apart(_masked(slots, self.filled) if zeroed else slots, self.never)
+
+        return jax.tree.map(lambda x: arranged(x) if jnp.ndim(x) == 1 else x, tree)
+
+    def totals(self, *values: Array) -> list[Array]:
+        """Each per-record array summed by cluster."""
+        return sums([[self._windows(x)[:, k] for k in range(self._width)] for x in values], self.owners, self._clusters)
+
+    def sums(self, values: Sequence[Array]) -> list[Array]:
+        """Each array in strips summed by cluster."""
+        return sums([jnp.where(self.filled, x, 0.0) for x in values], self.owners, self._clusters)
+
+    def of_records(self, count: int) -> Array:
+        """Each record's cluster. Of the windows that cover a record, its own strip's is the last, and so the largest."""
+        numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
+        windows = jnp.broadcast_to(self.owners[:, None], (len(self.owners), self._width))
+        return lax.scatter_max(
+            jnp.zeros(count, jnp.int32), self._starts[:, None], windows, numbers, mode="promise_in_bounds"
+        )
+
+
+def _masked(values: Array, kept: Array) -> Array:
+    """Zero where not `kept`. Beside a gather, jnp.where would become a branch."""
+    bits = lax.bitcast_convert_type(values, jnp.int64) & -kept.astype(jnp.int64)
+    return lax.bitcast_convert_type(bits, values.dtype)
 
 
 def take(values: Array, index: Array) -> Array:
@@ -45,7 +84,7 @@ def spread(factors: Sequence[tuple[Sequence[Array | None], Array]], effects: Seq
 def anywhere(mask: Array) -> Array:
     """As jnp.any, which does not vectorise. Rows are combined first, so it has little left to do."""
     rows = mask.reshape(math.gcd(mask.size, 16), -1) if mask.ndim == 1 else mask
-    return functools.reduce(jnp.logical_or, rows).any()
+    return jnp.any(once(sum(jnp.where(row, 1.0, 0.0) for row in rows)) > 0)
 
 
 def scatter_add(values: Array, index: Array, count: int) -> Array:
@@ -53,22 +92,19 @@ def scatter_add(values: Array, index: Array, count: int) -> Array:
     return into.add(values.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def sums(values: Sequence[Array], cluster: Array, count: int) -> list[Array]:
-    """Each (width, strips) array summed by `cluster`, which labels either the strips or the slots."""
+def sums(values: Sequence[Any], cluster: Array, count: int) -> list[Array]:
+    """Each (width, strips) array, or list of its rows, summed by `cluster`, which labels the strips or the slots."""
 
-    def total(x: Array) -> Array:
-        return scatter_add(sum(x[1:], x[0]) if cluster.ndim == 1 else x, cluster, count)
+    def total(pack: Callable[..., Array], *parts: Any) -> Array:
+        if cluster.ndim > 1:
+            return scatter_add(pack(*parts), cluster, count)
+        rows = [pack(*row) for row in zip(*parts, strict=True)]
+        return scatter_add(sum(rows[1:], rows[0]), cluster, count)
 
     # XLA fuses one output at a time. As a complex number, two sums share one loop and one scatter.
-    pairs = [total(lax.complex(a, b)) for a, b in zip(values[::2], values[1::2], strict=False)]
-    return [part for pair in pairs for part in (pair.real, pair.imag)] + [total(x) for x in values[2 * len(pairs) :]]
-
-
-def row_sums(rows: Sequence[tuple[Array, Array]], cluster: Array, count: int) -> list[Array]:
-    """As `sums` of two arrays, given a row at a time."""
-    pairs = [lax.complex(*row) for row in rows]
-    total = scatter_add(sum(pairs[1:], pairs[0]), cluster, count)
-    return [total.real, total.imag]
+    pairs = [total(lax.complex, a, b) for a, b in zip(values[::2], values[1::2], strict=False)]
+    odd = [total(lambda x: x, x) for x in values[2 * len(pairs) :]]
+    return [part for pair in pairs for part in (pair.real, pair.imag)] + odd
 
 
 def largest(values: Array, cluster: Array, count: int) -> Array:
@@ -97,7 +133,6 @@ def tiled(kernel: Callable[..., Any], tile: int, static: tuple[Any, ...], n: Arr
 
     def step(k: Array, out: Any) -> Any:
         write = functools.partial(lax.dynamic_update_slice, start_indices=[k * tile], allow_negative_indices=False)
-        # A last tile that would overhang is moved back, in reading and in writing alike.
         return jax.tree.map(lambda whole, part: write(whole, part), out, one(k * tile))
 
     empty = jax.tree.map(lambda x: jnp.zeros(size, x.dtype), one.eval_shape(n))
