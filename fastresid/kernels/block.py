@@ -18,7 +18,7 @@ from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.posterior import Factor
-from fastresid.kernels.scene import Drawn, Finished, Records, Scene
+from fastresid.kernels.scene import Drawn, Finished, Cargo, Scene
 
 
 class Stage(NamedTuple):
@@ -37,7 +37,7 @@ class Axes(NamedTuple):
     clusters: tuple[Any, ...] = ()  # of each factor
 
 
-class Plan(NamedTuple):
+class Recipe(NamedTuple):
     """What a block's kernel is compiled for, besides the shapes of its arrays."""
 
     family: Family
@@ -89,8 +89,8 @@ def _stretch(tree: Any, start: Array, size: int, *, ndim: int | None = 1) -> Any
 class _Tile:
     """Where a tile lies: `first` in the batch's numbering, and `offset` in the block's arrays."""
 
-    def __init__(self, plan: Plan, cuts: Array, number: Array) -> None:
-        axes, self._plan = jax.tree.structure(plan.room), plan
+    def __init__(self, recipe: Recipe, cuts: Array, number: Array) -> None:
+        axes, self._recipe = jax.tree.structure(recipe.room), recipe
         first, after = (
             lax.dynamic_index_in_dim(cuts, k, keepdims=False, allow_negative_indices=False)
             for k in (number, number + 1)
@@ -98,21 +98,21 @@ class _Tile:
         self.first, self.offset, self.count = (axes.unflatten(list(x)) for x in (first, first - cuts[0], after - first))
 
     def records(self, tree: Any) -> Any:
-        return _stretch(tree, self.offset.records, self._plan.room.records)
+        return _stretch(tree, self.offset.records, self._recipe.room.records)
 
     def _cluster_numbers(self, index: Array | None, k: int) -> Any:
-        return None if index is None else jnp.clip(index - self.first.clusters[k], 0, self._plan.room.clusters[k] - 1)
+        return None if index is None else jnp.clip(index - self.first.clusters[k], 0, self._recipe.room.clusters[k] - 1)
 
     def strips(self, extent: Extent) -> segments.Strips:
-        room, start = self._plan.room, self.offset.strips
+        room, start = self._recipe.room, self.offset.strips
         bounds = jnp.minimum(_stretch(extent.bounds, start, room.strips + 1) - self.first.records, self.count.records)
         owners = self._cluster_numbers(_stretch(extent.owners, start, room.strips), 0)
         bounds, owners = (segments.apart(x, start < 0) for x in (bounds, owners))
-        return segments.Strips(bounds, owners, self._plan.width, room.clusters[0])
+        return segments.Strips(bounds, owners, self._recipe.width, room.clusters[0])
 
     def factor(self, f: Factor, k: int) -> Factor:
         """Places beyond the tile's clusters get no variance, and with several factors a unit of their own."""
-        room = self._plan.room
+        room = self._recipe.room
         own = _stretch((f.root, f.start, f.given, f.unit), self.offset.clusters[k], room.clusters[k], ndim=None)
         real = jnp.arange(room.clusters[k], dtype=jnp.int32) < self.count.clusters[k]
         root, start, given = jax.tree.map(lambda x: jnp.where(real, x, 0.0), own[:3])
@@ -124,31 +124,31 @@ class _Tile:
 
 
 def _run_tile(
-    plan: Plan, number: Array, extent: Extent, records: Records, factors: list[Factor], inputs: Any
+    recipe: Recipe, number: Array, extent: Extent, records: Cargo, factors: list[Factor], inputs: Any
 ) -> Results:
-    tile, found = _Tile(plan, extent.cuts, number), []
+    tile, found = _Tile(recipe, extent.cuts, number), []
     strips = None if extent.bounds is None else tile.strips(extent)
     factors = [tile.factor(factor, k) for k, factor in enumerate(factors)]
-    scene = Scene(plan.family, plan.link, tile.records(records), tile.count.records, strips, factors, hoist=plan.hoist)
+    scene = Scene(recipe.family, recipe.link, tile.records(records), tile.count.records, strips, factors, hoist=recipe.hoist)
     unsound = jnp.bool_(False) if isinstance(records.d.y, Drawn) else _unsound(scene, extent.limits)
-    if plan.solver is not None:
-        found = modes.solve(plan.solver, scene.posterior(), give_up=unsound)
+    if recipe.solver is not None:
+        found = modes.solve(recipe.solver, scene.posterior(), give_up=unsound)
         pairs = zip(factors, found, strict=True)
         scene.effects = [matrices.times(f.root, own.u) if f.given is None else f.given for f, own in pairs]
-    stage = plan.stage
+    stage = recipe.stage
     return Results(
         unsound, found, Finished() if stage is None else stage.function(*stage.static, scene, tile.records(inputs))
     )
 
 
-def run(plan: Plan, spent: Any, extent: Extent, records: Records, factors: list[Factor], inputs: Any) -> Results:
+def run(recipe: Recipe, spent: Any, extent: Extent, records: Cargo, factors: list[Factor], inputs: Any) -> Results:
     """`spent` is an earlier block's values by record, whose memory is written over: fresh arrays must be zeroed."""
-    if plan.tiles == 1:
-        return _run_tile(plan, jnp.int32(0), extent, records, factors, inputs)
-    run_tile = jax.jit(functools.partial(_run_tile, plan))  # so that finding the shapes does not trace it again
+    if recipe.tiles == 1:
+        return _run_tile(recipe, jnp.int32(0), extent, records, factors, inputs)
+    run_tile = jax.jit(functools.partial(_run_tile, recipe))  # so that finding the shapes does not trace it again
 
     def step(number: Array, whole: Results) -> Results:
-        part, offset = run_tile(number, extent, records, factors, inputs), _Tile(plan, extent.cuts, number).offset
+        part, offset = run_tile(number, extent, records, factors, inputs), _Tile(recipe, extent.cuts, number).offset
         (old, new), at = (whole.finished, part.finished), offset.clusters
         finished = Finished(
             by_record=_written(old.by_record, new.by_record, offset.records),
@@ -162,9 +162,9 @@ def run(plan: Plan, spent: Any, extent: Extent, records: Records, factors: list[
         return jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], x.shape[-1] * times), x.dtype), tree)
 
     _, found, (by_record, by_cluster, added) = run_tile.eval_shape(jnp.int32(0), extent, records, factors, inputs)
-    finished = Finished(spent or zeros(by_record, plan.tiles), zeros(by_cluster, plan.tiles), zeros(added, 1))
+    finished = Finished(spent or zeros(by_record, recipe.tiles), zeros(by_cluster, recipe.tiles), zeros(added, 1))
     used = jnp.sum(extent.cuts[1:, 0] > extent.cuts[:-1, 0], dtype=jnp.int32)
-    return lax.fori_loop(jnp.int32(0), used, step, Results(jnp.bool_(False), zeros(found, plan.tiles), finished))
+    return lax.fori_loop(jnp.int32(0), used, step, Results(jnp.bool_(False), zeros(found, recipe.tiles), finished))
 
 
 def _written(whole: Any, part: Any, offset: Array) -> Any:

@@ -23,7 +23,7 @@ class Drawn(NamedTuple):
     eta: Any
 
 
-class Records(NamedTuple):
+class Cargo(NamedTuple):
     d: Data
     eta: Any  # the fixed predictor
     conditional: Any = None  # the predictor at the modes, if the block has no factors to give them
@@ -44,7 +44,7 @@ class Scene:
         self,
         family: Family,
         link: Link,
-        records: Records,
+        records: Cargo,
         count: Array,
         strips: Any,
         factors: list[Factor],

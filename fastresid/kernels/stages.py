@@ -68,12 +68,12 @@ def summed_kinds(*, deviance: bool) -> tuple[str, ...]:
 
 
 def target_sums(wanted: tuple[Wanted, ...], scene: Scene, inputs: TargetInputs) -> Finished:
-    """The fields of each target's `TargetSums` in turn, by cluster; and whether each target is troubled."""
+    """Each target's `TargetSums` by cluster, and whether each target is troubled."""
     d, terms, troubled = scene.in_strips[0], [], []
     for target, kinds in wanted:
         at = _predictor(scene, target, inputs, strips=True)
         values = residuals(scene.family, scene.link, kinds, d, at, None)
-        terms += [values["response"], values["response"] ** 2, *(values[kind] for kind in kinds[1:])]
+        terms.append(TargetSums(values["response"], values["response"] ** 2, *(values[kind] for kind in kinds[1:])))
         troubled.append(_troubled(scene, at, scene.strips.filled))
     return Finished(by_cluster=scene.strips.sums(terms), added=jnp.stack(troubled))
 

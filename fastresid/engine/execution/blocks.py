@@ -12,10 +12,11 @@ from fastresid.engine.binding.job import Job
 from fastresid.engine.execution.layout import Block, Layout, plain_blocks, units_of
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import block as kernel
-from fastresid.kernels.block import Extent, Plan, Stage
+from fastresid.kernels.block import Extent, Recipe, Stage
 from fastresid.kernels.modes import Found, Solver
+from fastresid.kernels.numerics.segments import combined
 from fastresid.kernels.posterior import Factor
-from fastresid.kernels.scene import Finished, Records
+from fastresid.kernels.scene import Finished, Cargo
 from fastresid.memory import pooled
 
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
@@ -26,7 +27,7 @@ class Load(NamedTuple):
     """Records on their way to the device."""
 
     job: Job
-    records: Records
+    records: Cargo
     hoist: bool  # whether exp(eta) is safe from overflow
     limits: tuple[float, float] = (np.nan, np.nan)  # on eta, if the values are taken on trust
 
@@ -74,11 +75,11 @@ class Sums:
     """
 
     by_record = False
-    needs_order = False  # whether the stage takes the modes to the records in order, and not only in strips
 
-    def __init__(self, stage: Stage, inputs: Any, parts: Partition) -> None:
+    def __init__(self, stage: Stage, inputs: Any, parts: Partition, *, needs_order: bool = False) -> None:
         self.stage, self._inputs, self.parts, self.flags = stage, inputs, parts, list[Any]()
-        self._pieces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.needs_order = needs_order  # whether the stage takes the modes to the records in order, or only in strips
+        self._pieces: dict[int, tuple[np.ndarray, Any]] = {}
 
     @property
     def clusters(self) -> Partition:
@@ -91,20 +92,23 @@ class Sums:
     def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
         assert layout is not None
         heads = layout.heads[block.spans.clusters[0]]
-        self._pieces[block.spans.records.start] = heads, np.stack([sums[: len(heads)] for sums in finished.by_cluster])
+        sums = jax.tree.map(lambda x: x[: len(heads)], finished.by_cluster)
+        if self.parts.count == 1:  # added here, they need not be kept
+            heads, sums = heads[:1], combined(lambda x: x.sum(keepdims=True), lambda x: x.max(keepdims=True), sums)
+        self._pieces[block.spans.records.start] = heads, sums
         self.flags.append(finished.added)
 
-    def by_cluster(self) -> tuple[np.ndarray, np.ndarray]:
-        """The part of each cluster, and its sums as (sums, clusters)."""
+    def totals(self) -> Any:
+        """Each of the stage's sums, for each part."""
         heads, sums = zip(*(self._pieces[start] for start in sorted(self._pieces)), strict=True)
-        return self.parts.at(np.concatenate(heads)), np.concatenate(sums, axis=1)
+        part, count = self.parts.at(np.concatenate(heads)), self.parts.count
 
-    def totals(self) -> np.ndarray:
-        """(sums, parts)."""
-        part, sums = self.by_cluster()
-        if self.parts.count == 1:
-            return sums.sum(axis=1, keepdims=True)
-        return np.stack([np.bincount(part, row, self.parts.count) for row in sums])
+        def largest(*pieces: np.ndarray) -> np.ndarray:
+            out = np.zeros(count)
+            np.maximum.at(out, part, np.concatenate(pieces))
+            return out
+
+        return combined(lambda *pieces: np.bincount(part, np.concatenate(pieces), count), largest, *sums)
 
 
 Finisher = Columns | Sums
@@ -124,10 +128,10 @@ def _send(
     job, limits = load.job, np.array(load.limits)
     extent = Extent(block.cuts, limits) if layout is None else Extent(block.cuts, limits, *layout.strips(block))
     width = 0 if layout is None else layout.width
-    plan = Plan(job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last and last.stage)
+    recipe = Recipe(job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last and last.stage)
     spent = last.spent(block) if isinstance(last, Columns) else None
     arguments = extent, block.take(load.records), factors, last and last.inputs(block)
-    on_device = job.runtime.start(kernel.run, (plan,), spent, *arguments, donate=True)
+    on_device = job.runtime.start(kernel.run, (recipe,), spent, *arguments, donate=True)
     results = job.runtime.fetch(on_device)
     if results.unsound:
         raise Unsound

@@ -14,7 +14,7 @@ from fastresid.kernels import stages
 from fastresid.kernels.block import Stage
 from fastresid.kernels.posterior import EFFECT_LIMIT, HOIST_LIMIT
 from fastresid.kernels.residuals import needs_spread
-from fastresid.kernels.scene import Records
+from fastresid.kernels.scene import Cargo
 from fastresid.kernels.stages import LOG_MAX, TargetInputs, TargetSums, Wanted
 
 Invalid = dict[int, str]  # the groups for which a target does not exist, and why
@@ -23,7 +23,7 @@ Invalid = dict[int, str]  # the groups for which a target does not exist, and wh
 def load_of(batch: Batch, *, as_distribution: bool = False) -> Load:
     """The batch's records. As a distribution, their weights are absorbed."""
     records, uses_exp = (
-        Records(batch.distribution if as_distribution else batch.data, batch.eta),
+        Cargo(batch.distribution if as_distribution else batch.data, batch.eta),
         batch.job.link.uses_exp,
     )
     if batch.trusted:
@@ -81,9 +81,8 @@ def sums(
     """For each target, its sums over `parts`. Without `modes`, those must be the groups."""
     load, inputs = _prepared(batch, wanted)
     last = Sums(Stage(stages.target_sums, (tuple(wanted),)), inputs, parts)
-    invalid, rows = _run(batch, load, wanted, last, modes), iter(last.totals())
-    found = [TargetSums(*(next(rows) for _ in range(1 + len(each.kinds)))) for each in wanted]
-    return list(zip(found, invalid, strict=True))
+    invalid = _run(batch, load, wanted, last, modes)
+    return list(zip(last.totals(), invalid, strict=True))
 
 
 def invalid_groups(batch: Batch, target: str, modes: Modes | None = None) -> Invalid:

@@ -13,7 +13,7 @@ from fastresid.io.values.partition import Partition
 from fastresid.kernels import draws, stages
 from fastresid.kernels.block import Stage
 from fastresid.kernels.families.base import Data
-from fastresid.kernels.scene import Drawn, Records
+from fastresid.kernels.scene import Drawn, Cargo
 
 MAX_DRAWS = 1_000_000
 _ATTEMPTS = 200  # at effects that give valid means
@@ -37,7 +37,7 @@ def repeated(tree: Any, times: int) -> Any:
 def to_draw(job: Job, data: Data, eta: np.ndarray, keys: np.ndarray, lot: range) -> Load:
     """Records whose outcomes the device will draw, at predictors of shape (draws, records)."""
     d = repeated(data._replace(y=None), len(lot))
-    return Load(job, Records(d._replace(y=Drawn(draw_keys(keys, lot), eta.ravel())), eta.ravel()), hoist=False)
+    return Load(job, Cargo(d._replace(y=Drawn(draw_keys(keys, lot), eta.ravel())), eta.ravel()), hoist=False)
 
 
 def outcomes(load: Load, times: int) -> np.ndarray:
@@ -51,7 +51,7 @@ def totals(load: Load, clusters: Partition, times: int) -> np.ndarray:
     """(draws, clusters): the outcomes stay on the device."""
     last = Sums(Stage(stages.outcome_sums), None, clusters.repeated(times))
     finish(load, last)
-    return last.totals().reshape(times, -1)
+    return last.totals()[0].reshape(times, -1)
 
 
 def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, lot: range) -> np.ndarray:

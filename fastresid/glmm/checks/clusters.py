@@ -1,26 +1,61 @@
 """New-cluster predictive checks: do cluster means spread as the random-effects distribution says they should?"""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from fastresid.engine.binding.batch import Batch, Grouping
 from fastresid.engine.binding.job import Job
-from fastresid.engine.execution import sampling
-from fastresid.glmm.checks.evidence import LARGEST, Evidence, Sums, Verdict, monte_carlo
-from fastresid.kernels.families import Data
+from fastresid.engine.execution import direct, sampling
+from fastresid.glmm.checks.evidence import Check, Findings, Prepared
+from fastresid.kernels.families.base import Data
 from fastresid.kernels.links import POSITIVE, UNIT
-from fastresid.kernels.residuals import means
+from fastresid.kernels.numerics.segments import Largest
+from fastresid.kernels.stages import Wanted
 
 MIN_CLUSTERS = 3
 
 
-def check_names(job: Job) -> list[tuple[str, str]]:
-    """The two checks' names for each grouping factor."""
-    factors = job.model.factors
-    endings = [f":{blocks[0].cluster}" * (len(factors) > 1) for blocks in factors]
-    return [(f"cluster_spread{ending}", f"cluster_extremes{ending}") for ending in endings]
+class ClusterCheck(Check):
+    """Its design is the number of clusters, and its sums come from their departures."""
+
+    stem: str
+
+    def __init__(self, job: Job, factor: int) -> None:
+        factors, self.factor = job.model.factors, factor
+        self.name = self.stem if len(factors) == 1 else f"{self.stem}:{factors[factor][0].cluster}"
+
+    def prepare(self, batch: Batch) -> Prepared:
+        return Prepared(batch.count_clusters(batch.factors[self.factor]))
+
+    def sums(self, batch: Batch, departure: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def skips(self, design: np.ndarray, parameters: np.ndarray) -> Iterator[tuple[Any, str]]:
+        yield design < MIN_CLUSTERS, f"fewer than {MIN_CLUSTERS} clusters"
+
+
+class Spread(ClusterCheck):
+    stem, two_sided = "cluster_spread", True
+
+    def sums(self, batch: Batch, departure: np.ndarray) -> list[np.ndarray]:
+        return [batch.sum_clusters(batch.factors[self.factor], x) for x in (departure, departure * departure)]
+
+    def statistics(self, design: np.ndarray, sums: list[np.ndarray]) -> list[np.ndarray]:
+        (total, squares), n = sums, np.maximum(design, 2)
+        return [np.sqrt(np.maximum(squares - total * total / n, 0) / (n - 1))]
+
+
+class Extremes(ClusterCheck):
+    stem = "cluster_extremes"
+
+    def sums(self, batch: Batch, departure: np.ndarray) -> Largest:
+        return Largest(batch.sum_clusters(batch.factors[self.factor], np.abs(departure), np.maximum))
+
+    def statistics(self, design: np.ndarray, sums: Largest) -> list[np.ndarray]:
+        return [sums.value]
 
 
 def scale_name(job: Job) -> str:
@@ -46,25 +81,32 @@ def _total_sampler(batch: Batch, typical: np.ndarray) -> tuple[Callable[[range],
     """A function from some draws to each factor's cluster totals, and how many values a draw takes."""
     job, lead = batch.job, batch.factors[0]
     intercept_only = len(batch.factors) == 1 and len(lead.z) == 1 and lead.z[0] is None
-    if not (job.family.additive and job.link.name == "log" and intercept_only and batch.data.zero is None):
-        outcomes = sampling.new_cluster_outcomes(batch, "checking")
-        return lambda span: [factor.clusters.sum(y) for y in [outcomes(span)] for factor in batch.factors], batch.n
-    # A total of such counts is one such count, so a cluster takes one draw whatever its size.
-    eta, keys = np.log(lead.clusters.sum(typical)), batch.keys.clusters(lead, "checking")
-    count_keys = batch.keys.clusters(lead, "checking, totals")
+    if job.family.additive and job.link.name == "log" and intercept_only:
+        # A total of such counts is one such count, so a cluster takes one draw whatever its size.
+        eta, keys = np.log(lead.clusters.sum(typical)), batch.keys.clusters(lead.name, "checking")
+        count_keys = batch.keys.clusters(lead.name, "checking, totals")
 
-    def totals(span: range) -> list[np.ndarray]:
-        effects = sampling.new_effects(batch, lead, keys, span)[0]
-        return [sampling.outcomes(job, Data(None), eta + effects, count_keys, span)]
+        def pooled(lot: range) -> list[np.ndarray]:
+            effects = sampling.new_effects(batch, lead, keys, lot)[0]
+            return [sampling.outcomes(sampling.to_draw(job, Data(None, {}), eta + effects, count_keys, lot), len(lot))]
 
-    return totals, lead.clusters.count
+        return pooled, lead.clusters.count
+    new = sampling.NewClusters(batch, "checking")
+
+    def totals(lot: range) -> list[np.ndarray]:
+        if len(batch.factors) == 1:
+            return [sampling.totals(new.load(lot), lead.clusters, len(lot))]
+        y = new.outcomes(lot)
+        return [factor.clusters.sum(y) for factor in batch.factors]
+
+    return totals, batch.n
 
 
 def departures(batch: Batch, draws: int) -> Iterator[list[np.ndarray]]:
     """For each factor, (draws, clusters): the observed clusters first, then lots of simulated ones."""
-    job, d = batch.job, batch.data
-    typical = job.runtime.over_records(means, (job.family, job.link), batch.n, batch.eta, light=True)[0]
-    typical = typical * d.n * (1.0 if d.zero is None else 1 - d.zero)
+    runtime, d = batch.job.runtime, batch.data
+    ((values, _),) = direct.columns(batch, [Wanted("typical", ("mean",))])
+    typical = values["mean"] * d.n
     with np.errstate(divide="ignore"):
         measures = [_departure(batch, factor, typical) for factor in batch.factors]
         totals, cost = _total_sampler(batch, typical)
@@ -73,35 +115,10 @@ def departures(batch: Batch, draws: int) -> Iterator[list[np.ndarray]]:
         return [measure(total) for measure, total in zip(measures, sums, strict=True)]
 
     observed = measured([factor.clusters.sum(d.y[None]) for factor in batch.factors])
-    lots = job.runtime.stream(lambda span: measured(totals(span)), sampling.spans(draws, cost, job.runtime))
+    lots = runtime.stream(lambda lot: measured(totals(lot)), sampling.lots(draws, cost, runtime))
     return itertools.chain([observed], lots)
 
 
-def evidence(batch: Batch, draws: int) -> Evidence:
-    def sums(lot: list[np.ndarray]) -> Sums:
-        out: Sums = {}
-        for k, (factor, d) in enumerate(zip(batch.factors, lot, strict=True)):
-            out["moments", k] = np.stack([batch.sum_clusters(factor, x) for x in (d, d * d)])
-            out[LARGEST, k] = batch.sum_clusters(factor, np.abs(d), np.maximum)
-        return out
-
-    design = {("clusters", k): batch.sum_clusters(f, np.ones(f.clusters.count)) for k, f in enumerate(batch.factors)}
-    return Evidence(design, map(sums, departures(batch, draws)))
-
-
-def judge(job: Job, found: Evidence) -> dict[str, Verdict]:
-    counts = [found.design["clusters", k] for k in range(len(job.model.factors))]
-
-    def statistics(lot: Sums) -> Sums:
-        out = {}
-        for k, (spread, extremes) in enumerate(check_names(job)):
-            (first, second), n = lot["moments", k], np.maximum(counts[k], 2)
-            out[spread], out[extremes] = np.sqrt(np.maximum(second - first * first / n, 0) / (n - 1)), lot[LARGEST, k]
-        return out
-
-    out = monte_carlo(found.draws, statistics, {})
-    for count, (spread, extremes) in zip(counts, check_names(job), strict=True):
-        out[extremes].below = None
-        for name in (spread, extremes):
-            out[name].skip(count < MIN_CLUSTERS, f"fewer than {MIN_CLUSTERS} clusters")
-    return out
+def findings(batch: Batch, checks: Sequence[ClusterCheck], draws: int) -> Findings:
+    lots = ([check.sums(batch, lot[check.factor]) for check in checks] for lot in departures(batch, draws))
+    return Findings(checks, [check.prepare(batch).design for check in checks], lots)

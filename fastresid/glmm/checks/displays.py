@@ -92,19 +92,19 @@ def _pooled(checker: Checker, *, exact: bool) -> Displays:
         if exact and checker.lack_sequential(batch).any():
             raise _LacksSequential
         kinds = ["mean", "response", "pearson"] if binary else []
-        values, invalid, _ = evaluate(batch, mean_target, [*kinds, "quantile"] if exact else kinds)
+        values, invalid = evaluate(batch, [mean_target], [*kinds, "quantile"] if exact else kinds)[mean_target]
         if not exact:
-            values["quantile"] = resampling.observed_residuals(batch, False).z[0]
-        values["fitted"] = evaluate(batch, "typical", ["mean"]).values["mean"]
+            values["quantile"] = resampling.observed_residuals(batch, exact=False, zeros=False).z[0]
+        values["fitted"] = evaluate(batch, ["typical"], ["mean"])["typical"].values["mean"]
         usable = batch.groups.spread((batch.status[batch.live] == OK) & ~np.isin(batch.live, list(invalid)))
         tallies: dict[Any, np.ndarray] = {}
         batch = dataclasses.replace(batch, status=batch.status.copy())  # simulated data fail no group
         if not exact:
             tallies["quantile"] = sketch(
-                lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS, False)
+                lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS)
             )
         if job.family.discrete and not binary:
-            lots = map(sampling.new_cluster_outcomes(batch, "checking"), sampling.spans(DRAWS, batch.n, job.runtime))
+            lots = map(sampling.NewClusters(batch, "checking").outcomes, sampling.lots(DRAWS, batch.n, job.runtime))
             cells = (
                 np.searchsorted(COUNT_EDGES, y[:, usable], "right") - 1
                 for ys in ([batch.data.y[None]], lots)

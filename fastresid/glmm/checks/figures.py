@@ -32,6 +32,10 @@ def _ranks(n: int) -> np.ndarray:
     return np.unique(np.concatenate([low, n - 1 - low]))
 
 
+def _band_label(words: str, target: str) -> str:
+    return words if target == "sequential" else f"{words}, were they independent (they are not)"
+
+
 def _against_band(axes: Axes, x: np.ndarray, y: np.ndarray, band: Any, label: str) -> None:
     axes.fill_between(x, *band, color=ORANGE, alpha=0.35, linewidth=0, label=label, gid="band")
     axes.scatter(x, y, s=12 if len(x) < 500 else 6, color=BLUE, linewidths=0, zorder=3, gid="records")
@@ -49,7 +53,7 @@ def qq(found: Displays) -> Figure:
     else:
         low = special.ndtri(special.betaincinv(k + 1, n - k, 0.025))
         band = low, special.ndtri(special.betaincinv(k + 1, n - k, 0.975))
-        label = "95% envelope, pointwise" + ", were they independent (they are not)" * (found.target != "sequential")
+        label = _band_label("95% envelope, pointwise", found.target)
     figure, ((axes,),) = grid(1, 1, f"Normal QQ plot of {found.target} quantile residuals", (5, 4))
     axes.axline((0, 0), slope=1, color=INK, linewidth=0.8, gid="identity")
     _against_band(axes, x, z[k], band, label)
@@ -59,7 +63,7 @@ def qq(found: Displays) -> Figure:
 
 @styled
 def quantiles(found: Displays) -> Figure:
-    found.numbers("quantile", *["fitted"] * (not found.covariates))
+    found.numbers(*(["quantile"] if found.covariates else ["quantile", "fitted"]))  # refuses if there is nothing to draw
     z = as_numbers(found.columns["quantile"])[0]
     fitted = {f"{found.fitted_target.capitalize()} mean": found.columns["fitted"]} if "fitted" in found.columns else {}
     against, ylim = fitted | found.covariates, limits([z], symmetric=True)
@@ -107,8 +111,7 @@ def binned(found: Displays) -> Figure:
     half = 1.96 * np.sqrt(spread / n[n > 0])
     figure, ((axes,),) = grid(1, 1, f"Binned {found.mean_target} residuals", (5.5, 3.4))
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
-    caveat = ", were they independent (they are not)" * (found.mean_target != "sequential")
-    _against_band(axes, x, y, (-half, half), "95% of bins" + caveat)
+    _against_band(axes, x, y, (-half, half), _band_label("95% of bins", found.mean_target))
     axes.set(xlabel=f"{found.mean_target.capitalize()} mean", ylabel="Mean of observed - predicted")
     return figure
 
@@ -132,7 +135,7 @@ def rootogram(found: Displays) -> Figure:
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
     ticks = x[:: max(len(x) // 10, 1)]
     axes.set_xticks(ticks, [f"{edge:.4g}" for edge in COUNT_EDGES[ticks]])
-    axes.set(xlabel="Count" + " (from 40, in bins 20% wide)" * bool(x[-1] >= 40), ylabel="Square root of frequency")
+    axes.set(xlabel="Count (from 40, in bins 20% wide)" if x[-1] >= 40 else "Count", ylabel="Square root of frequency")
     axes.legend()
     return figure
 
@@ -174,7 +177,7 @@ def draw_table(
     if target is not None:
         raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
     job = Job.open(table, model, **options)
-    found = displays.from_model(Checker(job.without_modes(), x, 0, False))
+    found = displays.from_model(Checker(job, x, draws=0))
     if not len(found.columns.get("quantile", ())):
         raise FastresidError("No group has results to plot. `check` says why.")
     if name == "binned" and "response" not in found.columns:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.glmm.checks.evidence import LEVEL
-from fastresid.glmm.checks.records import OUTLIER
+from fastresid.glmm.checks.outliers import OUTLIER
 from fastresid.io.values.labels import describe
 from fastresid.io.values.partition import Partition
 
@@ -39,7 +39,7 @@ def leads(table: pa.Table) -> list[str]:
     lines = [] if len(rows) else ["No check could be computed, so nothing here speaks for the model."]
     for row in flagged.group_by(["check", "direction"], use_threads=False).aggregate([([], "count_all")]).to_pylist():
         name, direction = row["check"], row["direction"]
-        share = f" in {row['count_all']:,} of {tested[name]:,} groups" * (tested[name] > 1)
+        share = f" in {row['count_all']:,} of {tested[name]:,} groups" if tested[name] > 1 else ""
         causes = _CAUSES[name.split(":")[0], direction]
         lines.append(f"Lead: {name} is {direction}{share}. Possible causes: {causes}; or biased estimates.")
     return lines

@@ -4,106 +4,152 @@ The covariate is fixed by design, so for independent normal residuals the explai
 """
 
 import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fastresid.engine.binding.batch import Batch
-from fastresid.engine.binding.covariates import Covariate
-from fastresid.glmm.checks.evidence import Sums
+from fastresid.engine.binding.covariates import MAX_LEVELS, Covariate
+from fastresid.engine.stream import CannotCut
+from fastresid.glmm.checks.evidence import Check, Evidence, Prepared, Residuals, Verdict, chi_squared, group_sums
 from fastresid.io.values.labels import label_text
 from fastresid.io.values.partition import Partition
 
 DEGREE = 3
 
 
-class Cubic:
-    def __init__(self, batch: Batch, name: str, values: np.ndarray) -> None:
-        self.batch, self.name, groups = batch, name, batch.groups
-        present = ~np.isnan(values)
-        values = np.where(present, values, 0.0)
-        centre = groups.sum(values) / np.maximum(groups.sum(present), 1)
-        values = (values - groups.spread(centre)) * present
-        scale = groups.max(np.abs(values))
-        values /= groups.spread(np.where(scale > 0, scale, 1.0))
-        powers = [present.astype(np.float64)]
-        for _ in range(2 * DEGREE):
-            powers.append(powers[-1] * values)
-        self._basis = powers[: DEGREE + 1]
-        self.design: Sums = {
-            ("powers", name): batch.by_group(np.stack([groups.sum(power) for power in powers])),
-            ("frame", name): batch.by_group(np.stack([centre, scale])),
-        }
+class _Cubic(NamedTuple):
+    """Of x, which is the covariate less `centre`, over `scale`."""
 
-    def sums(self, z: np.ndarray) -> Sums:
-        cross = np.stack([self.batch.groups.sum(z * power) for power in self._basis])
-        return {("cross", self.name): self.batch.by_group(cross)}
+    powers: np.ndarray  # sums of x to the 0, 1, ... 2 DEGREE
+    centre: np.ndarray
+    scale: np.ndarray
 
 
-class LevelMeans:
-    def __init__(self, batch: Batch, name: str, labels: pa.Array) -> None:
-        self.batch, self.name = batch, name
-        self._cells = Partition.of([labels], batch.n, batch.groups)
-        heads = labels.take(self._cells.first)
+class _Design(NamedTuple):
+    cubic: _Cubic
+    counts: np.ndarray  # (levels, groups)
+    labels: list[str]  # of the levels, where a batch holds a part of one group
+
+
+class _Sums(NamedTuple):
+    cross: list[Any]  # of z with each power of x
+    levels: Any = None  # of z, as (levels, draws, groups)
+
+
+def _cubic(batch: Batch, values: np.ndarray) -> tuple[_Cubic, tuple[np.ndarray, np.ndarray]]:
+    """With it, whether each record has a value, and x."""
+    groups, present = batch.groups, ~np.isnan(values)
+    x = np.where(present, values, 0.0)
+    centre = groups.sum(x) / np.maximum(groups.sum(present), 1)
+    x = (x - groups.spread(centre)) * present
+    scale = groups.max(np.abs(x))
+    x /= groups.spread(np.where(scale > 0, scale, 1.0))
+    power = present.astype(np.float64)
+    powers = [group_sums(batch, power), *(group_sums(batch, np.multiply(power, x, power)) for _ in range(2 * DEGREE))]
+    return _Cubic(np.stack(powers), batch.by_group(centre), batch.by_group(scale)), (present.astype(np.float64), x)
+
+
+class _Levels:
+    """Groups number their own levels. Only the batches of a single group must agree on them, and go by label."""
+
+    def __init__(self, batch: Batch, labels: pa.Array) -> None:
+        self._groups, self.cells = len(batch.status), Partition.of([labels], batch.n, batch.groups)
+        heads = labels.take(self.cells.first)
         self._named = np.flatnonzero(heads.is_valid())
-        group = batch.live[batch.groups.at(self._cells.first[self._named])]
+        group = batch.live[batch.groups.at(self.cells.first[self._named])]
         self._place = Partition.of([pa.array(group)], len(group)).ranks(), group
-        # Groups number their own levels. Only the batches of a single group must agree on them, and go by label.
-        numbers = range(self._place[0].max(initial=0) + 1)
-        self._levels = label_text(heads.drop_null()).to_pylist() if batch.partial else numbers
-        self.design = self._by_level("count", self._cells.sizes)
+        self.labels = label_text(heads.drop_null()).to_pylist() if batch.partial else []
 
-    def _by_level(self, what: str, values: np.ndarray) -> Sums:
-        table = np.zeros((*values.shape[:-1], len(self._levels), len(self.batch.status)))
+    def table(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each cell, (levels, ..., groups)."""
+        table = np.zeros((*values.shape[:-1], self._place[0].max(initial=-1) + 1, self._groups))
         table[..., *self._place] = values[..., self._named]
-        return {(what, self.name, level): table[..., k, :] for k, level in enumerate(self._levels)}
-
-    def sums(self, z: np.ndarray) -> Sums:
-        return self._by_level("level", self._cells.sum(z))
+        return np.moveaxis(table, -2, 0)
 
 
-def trends(batch: Batch, name: str, covariate: Covariate) -> list[Cubic | LevelMeans]:
-    """One for each form that the covariate takes among the batch's groups."""
-    found: list[Cubic | LevelMeans] = [] if covariate.numbers is None else [Cubic(batch, name, covariate.numbers)]
-    return found if covariate.labels is None else [*found, LevelMeans(batch, name, covariate.labels)]
+class Trend(Check):
+    def __init__(self, covariate: str | None) -> None:
+        """Without a covariate, against the fixed predictor."""
+        self.name, self._covariate = "trend" if covariate is None else f"trend:{covariate}", covariate
+
+    def prepare(self, batch: Batch) -> Prepared:
+        numbers, labels = Covariate(batch.eta, None) if self._covariate is None else batch.covariates[self._covariate]
+        cubic, inputs = _cubic(batch, np.full(batch.n, np.nan) if numbers is None else numbers)
+        if labels is None:
+            return Prepared(_Design(cubic, np.zeros((0, len(batch.status))), []), inputs)
+        levels = _Levels(batch, labels)
+
+        def sums(z: np.ndarray) -> _Sums:
+            totals = levels.table(levels.cells.sum(z))
+            if numbers is None:
+                return _Sums([np.zeros(totals.shape[1:])] * (DEGREE + 1), totals)
+            return _Sums([group_sums(batch, term) for term in self.terms(Residuals(None, z), inputs).cross], totals)
+
+        return Prepared(_Design(cubic, levels.table(levels.cells.sizes), levels.labels), on_host=sums)
+
+    @staticmethod
+    def terms(residuals: Residuals, inputs: Any) -> _Sums:
+        present, x = inputs
+        return _Sums([residuals.z * present, *(residuals.z * x**k for k in range(1, DEGREE + 1))])
+
+    def joined(self, first: Evidence, second: Evidence) -> Evidence:
+        sides = first, second
+        labels = sorted({*first.design.labels, *second.design.labels})
+        if len(labels) > MAX_LEVELS:
+            raise CannotCut  # the whole group is then refused, as a smaller one would be
+        counts, totals = np.zeros((len(labels), 1)), np.zeros((len(labels), *first.sums.cross[0].shape))
+        for design, sums in (side for side in sides if side.design.labels):
+            places = [labels.index(label) for label in design.labels]
+            counts[places] += design.counts
+            totals[places] += sums.levels
+        cubic, cross = _in_one_frame([(design.cubic, sums.cross) for design, sums in sides])
+        return Evidence(_Design(cubic, counts, labels), _Sums(list(cross), totals))
+
+    def statistics(self, design: _Design, sums: _Sums) -> list[np.ndarray]:
+        """The sum of squares that the trend explains beyond the mean."""
+        vectors, values = _basis(design.cubic)
+        scores = np.einsum("gij,i...g->...gj", vectors, np.stack(sums.cross))
+        total = (np.where(values > 0, scores, 0.0) ** 2 / np.where(values > 0, values, 1.0)).sum(axis=-1)
+        by_cubic = total - sums.cross[0] ** 2 / np.maximum(design.cubic.powers[0], 1)
+        if not len(design.counts):
+            return [by_cubic]
+        between = np.einsum("l...g,lg->...g", sums.levels**2, 1 / np.maximum(design.counts, 1))
+        n = design.counts.sum(axis=0)
+        return [np.where(n > 0, between - sums.levels.sum(axis=0) ** 2 / np.maximum(n, 1), by_cubic)]
+
+    def exact(self, design: _Design, sums: _Sums, parameters: np.ndarray) -> Verdict:
+        return chi_squared(self.statistics(design, sums)[0], _df(design))
+
+    def skips(self, design: _Design, parameters: np.ndarray) -> Iterator[tuple[Any, str]]:
+        yield _df(design) < 1, f"the {'fixed predictor' if self._covariate is None else 'covariate'} does not vary"
 
 
-def align(design: Sums, sums: Sums, other_design: Sums, other_sums: Sums) -> None:
-    """Re-express two batches' polynomial sums, of one group, about one centre and scale, so that they can be added."""
-    for _, name in [key for key in design.keys() & other_design.keys() if key[0] == "frame"]:
-        sides = [(design, sums), (other_design, other_sums)]
-        frames = [d["frame", name][:, 0] for d, _ in sides if d["powers", name][0, 0]] or [np.zeros(2)]
-        low, high = min(c - s for c, s in frames), max(c + s for c, s in frames)
-        centre, scale = (low + high) / 2, (high - low) / 2
-        for d, s in sides:
-            shift, stretch = (d["frame", name][:, 0] - [centre, 0]) / (scale or 1)
-            k = range(2 * DEGREE + 1)
-            change = np.array([[math.comb(i, j) * shift ** max(i - j, 0) * stretch**j for j in k] for i in k])
-            d["powers", name] = change @ d["powers", name]
-            s["cross", name] = np.tensordot(change[: DEGREE + 1, : DEGREE + 1], s["cross", name], 1)
-        design["frame", name], other_design["frame", name] = np.array([[centre], [scale]]), np.zeros((2, 1))
+def _in_one_frame(sides: list[tuple[_Cubic, list[np.ndarray]]]) -> tuple[_Cubic, np.ndarray]:
+    """The polynomial sums of one group's batches, added about one centre and scale."""
+    frames = [(cubic.centre[0], cubic.scale[0]) for cubic, _ in sides if cubic.powers[0, 0]] or [(0.0, 0.0)]
+    low, high = min(c - s for c, s in frames), max(c + s for c, s in frames)
+    centre, scale, k = (low + high) / 2, (high - low) / 2, range(2 * DEGREE + 1)
+    powers, cross = [], []
+    for cubic, own in sides:
+        shift, stretch = (cubic.centre[0] - centre) / (scale or 1), cubic.scale[0] / (scale or 1)
+        change = np.array([[math.comb(i, j) * shift ** max(i - j, 0) * stretch**j for j in k] for i in k])
+        powers.append(change @ cubic.powers)
+        cross.append(np.tensordot(change[: DEGREE + 1, : DEGREE + 1], np.stack(own), 1))
+    return _Cubic(np.sum(powers, axis=0), np.array([centre]), np.array([scale])), np.sum(cross, axis=0)
 
 
-def explained(design: Sums, sums: Sums, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of squares that the trend explains beyond the mean, and its degrees of freedom."""
-    levels = sorted(key[2] for key in design if key[:2] == ("count", name))
-    zero = np.zeros_like(sums["squares",])
-    counts = np.array([design["count", name, level] for level in levels] + [zero[0]])
-    totals = np.array([sums["level", name, level] for level in levels] + [zero])
-    between = (totals**2 / np.maximum(counts, 1)[:, None]).sum(axis=0)
-    squares, df = between - totals.sum(axis=0) ** 2 / np.maximum(counts.sum(axis=0), 1), (counts > 0).sum(axis=0) - 1
-    if ("powers", name) not in design:
-        return squares, df
-    cubic, cubic_df = _explained_by_cubic(design["powers", name].T, sums["cross", name])
-    return np.where(df < 0, cubic, squares), np.where(df < 0, cubic_df, df)
-
-
-def _explained_by_cubic(powers: np.ndarray, cross: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    powers = np.nan_to_num(powers, posinf=0, neginf=0)  # one group's overflow would stop the decomposition of all
+def _basis(cubic: _Cubic) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's orthogonal polynomials, and their sums of squares: 0 for those that its values cannot tell apart."""
+    powers = np.nan_to_num(cubic.powers.T, posinf=0, neginf=0)  # one group's overflow would stop all
     k = np.arange(DEGREE + 1)
     norm = np.sqrt(np.maximum(powers[:, 2 * k], 1e-300))
     values, vectors = np.linalg.eigh(powers[:, k[:, None] + k] / (norm[:, :, None] * norm[:, None, :]))
-    kept = values > 1e-10
-    scores = np.einsum("gij,idg->dgj", vectors / norm[:, :, None], cross)
-    total = (np.where(kept, scores, 0.0) ** 2 / np.where(kept, values, 1.0)).sum(axis=-1)
-    return total - cross[0] ** 2 / np.maximum(powers[:, 0], 1), kept.sum(axis=1) - 1
+    return vectors / norm[:, :, None], np.where(values > 1e-10, values, 0.0)
+
+
+def _df(design: _Design) -> np.ndarray:
+    levels = (design.counts > 0).sum(axis=0)
+    return np.where(levels > 0, levels, (_basis(design.cubic)[1] > 0).sum(axis=1)) - 1

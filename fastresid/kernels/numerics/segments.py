@@ -7,13 +7,28 @@ are added elementwise, and one value per strip is scattered. One shape serves al
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fastresid.kernels.numerics.elementary import once
+
+
+class Largest(NamedTuple):
+    """Among sums, a value of which the maximum is kept instead. It is not negative."""
+
+    value: Any
+
+
+def combined(add: Callable[..., Any], maximum: Callable[..., Any], *trees: Any) -> Any:
+    """`add` of the trees' matching arrays, or `maximum` of those that are `Largest`."""
+
+    def one(*parts: Any) -> Any:
+        return Largest(maximum(*(x.value for x in parts))) if isinstance(parts[0], Largest) else add(*parts)
+
+    return jax.tree.map(one, *trees, is_leaf=lambda x: isinstance(x, Largest))
 
 
 class Strips:
@@ -43,9 +58,12 @@ class Strips:
         """Each per-record array summed by cluster."""
         return sums([[self._windows(x)[:, k] for k in range(self._width)] for x in values], self.owners, self._clusters)
 
-    def sums(self, values: Sequence[Array]) -> list[Array]:
+    def sums(self, tree: Any) -> Any:
         """Each array in strips summed by cluster."""
-        return sums([jnp.where(self.filled, x, 0.0) for x in values], self.owners, self._clusters)
+        tree, added = jax.tree.map(lambda x: jnp.where(self.filled, x, 0.0), tree), list[Array]()
+        combined(added.append, lambda x: x, tree)
+        totals = iter(sums(added, self.owners, self._clusters))
+        return combined(lambda _: next(totals), lambda x: largest(x, self.owners, self._clusters), tree)
 
     def of_records(self, count: int) -> Array:
         """Each record's cluster. Of the windows that cover a record, its own strip's is the last, and so the largest."""
