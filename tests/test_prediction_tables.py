@@ -216,3 +216,54 @@ def test_imputed_outcomes_alone_pass_no_test():
         fr.npde(table, simulated(table), lloq=100)
     table |= {"DVID": [1, 1, 1, 2], "LLOQ": [100, 100, 100, 0]}
     assert fr.npde(table, simulated(table), lloq="LLOQ").tests["p_value"][:4].null_count == 4
+
+
+def columns_of(table):
+    return {name: table[name].tolist() for name in table}
+
+
+def test_endpoints_in_blocks_of_a_titled_table(tmp_path):
+    table = frame("two_endpoints.tab").sort_values(["ID", "FLAG", "TIME"]).assign(EVID=0)
+    with refused("'FLAG' tells"):
+        compare(nonmem(tmp_path / "blocks", columns_of(table)))
+    reset = fit([1, 2, 0, 3, 4], [1, 2, 0, 5, 6], TIME=[1, 2, 0, 1, 2], EVID=[0, 0, 3, 0, 0], FLAG=[1, 1, 2, 2, 2])
+    assert scores(nonmem(tmp_path / "reset", reset))[0] == 4
+
+
+def test_endpoints_with_fractions_for_codes_or_pred_in_their_name():
+    table = frame("two_endpoints.tab")
+    with refused("'FLAG' tells"):
+        compare(halves := table.assign(FLAG=table.FLAG + 0.5))
+    assert len(compare(fr.Candidate(halves, columns={"endpoint": "FLAG"})).summary) == 4
+    with refused("'DRUG_PREDNISOLONE' tells"):
+        compare(table.rename(columns={"FLAG": "DRUG_PREDNISOLONE"}))
+    assert scores(table.assign(CL=table.ID + table.FLAG / 7).drop(columns="FLAG"))[0] == 12
+
+
+def test_a_key_explains_repeats_unless_it_only_numbers_them():
+    table = frame("two_endpoints.tab").rename(columns={"FLAG": "TRT"}).assign(ROW=range(12))
+    assert scores(table, key=["ID", "TRT", "TIME"])[0] == 12
+    with refused("'TRT' tells"):
+        compare(table, key="ROW")
+
+
+@pytest.mark.parametrize("residuals", [{}, {"RES": [0] * 3}])
+def test_a_table_may_be_declared_to_have_no_doses(tmp_path, residuals):
+    path = nonmem(tmp_path / "tab", table := fit([0, 2, 0], [1] * 3) | residuals)
+    with refused("--column dose=none"):
+        compare(path)
+    declared = fr.Candidate(path, columns={"dose": "none"})
+    assert scores(declared) == (3, 1)
+    draws = nonmem(tmp_path / "sim", *(table | {"DV": [k % 2, k, 0]} for k in range(5)))
+    assert fr.vpc(declared, draws, bins=1, percentiles=[100]).table["observed"].to_pylist() == [2]
+    with refused("cannot name a column"):
+        compare(fr.Candidate(path, columns={"dose": "DV"}))
+
+
+def test_long_ids_need_a_declaration_only_if_they_may_have_merged(tmp_path):
+    table = fit([1] * 6, [2] * 6, ID=np.repeat([101000, 102000, 103000], 2), TIME=[1, 2] * 3, MDV=[0] * 6)
+    assert scores(nonmem(tmp_path / "tab", table)) == (6, 1)
+    for time in ([1, 2, 3, 4, 5, 6], [1, 2, 1, 1, 1, 2], [2, 3, 2, 1, 2, 3]):
+        with refused("--column merged=none"):
+            compare(path := nonmem(tmp_path / "tab", table | {"TIME": time}))
+        assert scores(fr.Candidate(path, columns={"merged": "none"})) == (6, 1)

@@ -136,7 +136,7 @@ class Comparison:
         refuse_possible_doses(matched.common)
         for table, dropped in zip(matched.common, matched.dropped, strict=True):
             refuse_doubts(table, dropped)
-        refuse_hidden_endpoints(tables, self._endpoints)
+        refuse_hidden_endpoints(tables, self._endpoints, key=key)
         self._fits = [
             EndpointFits(
                 [t.take(index) for t in matched.common],

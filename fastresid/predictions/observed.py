@@ -46,7 +46,7 @@ def read_observed(
 def _refuse_unknown_records(records: Records) -> None:
     """A comparison can do without a row that may be censored. A predictive check would be biased by its absence."""
     refuse_possible_doses([records])
-    if not (records.markers.mdv and (records.marks_censoring or records.lloq is not None)):
+    if not (records.has_mdv and (records.marks_censoring or records.lloq is not None)):
         refuse_doubts(records)
     if not records.marks_censoring and len(rows := np.flatnonzero(records.kinds == Kind.NO_RESIDUAL.value)):
         raise FastresidError(

@@ -13,9 +13,11 @@ from fastresid.io.values.partition import Partition, changes
 from fastresid.predictions.reading.columns import MAX_ENDPOINTS, first_of, is_residual_table
 from fastresid.predictions.reading.precision import UNROUNDED, Precision
 from fastresid.predictions.reading.records import Records
+from fastresid.predictions.reading.rows import Kind
 from fastresid.predictions.reading.values import alike, printed_digits
 
 _WIDER = "write the table again with more digits, as FORMAT=s1PE17.10"
+_FEWEST_STARTS = 3  # IDs that show a common starting time to be the design
 
 
 def endpoint_columns(tables: Sequence[Records]) -> list[str | None]:
@@ -132,10 +134,30 @@ class Key:
 
 
 def refuse_rounded_subjects(table: Records) -> None:
-    """Nothing in a table proves that an ID with more digits than were printed stands for one subject."""
-    if (name := table.roles.get("subject")) and table.is_nonmem and _may_be_rounded(table, name):
-        remedy = f"That is ambiguous, since NONMEM rounds neighbouring IDs of this length into one: {_WIDER}"
+    """An ID with more digits than were printed may stand for several subjects."""
+    if not (name := table.roles.get("subject")) or not table.is_nonmem or "merged" in table.candidate.columns:
+        return
+    if _may_be_rounded(table, name) and not _each_starts_once(table.at(None), name):
+        remedy = (
+            f"That is ambiguous, since NONMEM rounds neighbouring IDs of this length into one: {_WIDER}, "
+            "or add --column merged=none if each ID is one subject"
+        )
         table.refuse(name, _is_large(table, name), remedy)
+
+
+def _each_starts_once(whole: Records, name: str) -> bool:
+    """Where all subjects start at one time, a second subject under an ID would show as a second start."""
+    if "time" not in whole.roles:
+        return False
+    ids, time = whole.numbers(name), whole.numbers(whole.roles["time"])
+    new = np.diff(ids, prepend=np.nan) != 0
+    opening = ids[(time == time[0]) & (whole.kinds <= Kind.CENSORED.value)]
+    return bool(
+        np.count_nonzero(new) == len(np.unique(ids)) >= _FEWEST_STARTS
+        and np.all(time[new] == time[0])
+        and np.all(new[1:] | (np.diff(time) >= 0))
+        and len(np.unique(opening)) == len(opening)
+    )
 
 
 def _is_large(table: Records, name: str) -> np.ndarray:

@@ -22,6 +22,7 @@ TARGETS = {"individual": "conditional", "population": "typical"} | {name: name f
 ENDPOINTS = ("DVID", "YTYPE", "endpoint", "ObsName", "CMT")
 MAX_ENDPOINTS = 50
 OCCASIONS = ("OCC", "occasion", "PERIOD", "VISIT", "DAY", "CYCLE")
+_DENIALS = ("dose", "merged")  # declared as dose=none, and never given a column
 # In order of preference.
 _USUAL = {
     "subject": ("ID", "subject", "USUBJID", "SUBJID", "subject_id", "cluster"),
@@ -146,6 +147,10 @@ def _given(source: Source, given: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for word, name in given.items():
         if word == "endpoint" and has_one_endpoint(source, given):
+            continue
+        if word in _DENIALS:
+            if name.casefold() != "none":
+                raise FastresidError(f"{word}={name} cannot name a column. Say {word}=none, or leave it out.")
             continue
         role = TARGETS.get(choose("role", word, _USUAL | TARGETS), word)
         column = subject_columns(source, name)[-1] if role == "subject" else name

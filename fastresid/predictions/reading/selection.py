@@ -77,6 +77,8 @@ class Selection:
         self._numbers: dict[str, np.ndarray] = {}
         self._predictions = [prediction_column(source, self.roles, target) for target in targets]
         self.markers = markers = Markers(source)
+        self.no_doses = "dose" in candidate.columns
+        self.has_mdv = bool(markers.mdv) or self.no_doses  # dose=none stands for an MDV of 0 in every row
         limit = all_of(source, lloq) if isinstance(lloq, str) else []
         numeric = [self.roles.get(role) for role in ("observed", "trials", "typical" if markers.columns else "")]
         wanted = dict.fromkeys(filter(None, (*numeric, *self._predictions, *markers.columns, *limit)), Role.NUMBER)

@@ -29,7 +29,7 @@ def _truly_zero(table: Selection, rows: np.ndarray, outcome: np.ndarray) -> np.n
     if name := table.roles.get("typical", table.roles.get("conditional")):
         precision = RECOMPUTED._replace(step=2 * table.precision(markers.res).step if markers.res else 0.0)
         # A first dose has an outcome and a prediction of 0 too, so only a flag makes that an observation.
-        known = np.flatnonzero((outcome != 0) | bool(markers.evid or markers.mdv))
+        known = np.flatnonzero((outcome != 0) | bool(markers.evid or table.has_mdv))
         true[known] = ~precision.differ(outcome[known], table.numbers(name)[rows[known]])
     rest = ~true & (outcome != 0)
     if not markers.res and rest.any() and all(by_rounding(table, name, int(rest.sum())) for name in markers.scores):
@@ -49,7 +49,8 @@ def _subjects(table: Selection, scored: np.ndarray) -> tuple[np.ndarray, np.ndar
 def _undecided(table: Selection, rows: np.ndarray, what: str) -> FastresidError:
     return FastresidError(
         f"{table.name} has {len(rows):,} rows with residuals of 0 that may be {what}, the first in "
-        f"{table.locate(int(rows[0]))}. Add MDV to the table, and mark any censored records with --censored or --lloq."
+        f"{table.locate(int(rows[0]))}. Add MDV to the table, or --column dose=none if every row is an observation, "
+        "and mark any censored records with --censored or --lloq."
     )
 
 
@@ -66,12 +67,12 @@ def judge_zeros(table: Selection, kinds: np.ndarray, limit: np.ndarray | float |
     if len(rows):
         rows = rows[~_truly_zero(table, rows, outcome[rows])]
     # NONMEM prints a missing outcome as 0.
-    is_empty = np.zeros(len(rows), bool) if markers.mdv else outcome[rows] == 0
+    is_empty = np.zeros(len(rows), bool) if table.has_mdv else outcome[rows] == 0
     empty, rows = rows[is_empty], rows[~is_empty]
     kinds[empty] = Kind.UNSCORED
     if not len(rows):
         return None
-    scored, marks_doses = ~zero & (kinds <= Kind.CENSORED.value), markers.marks_doses(table.numbers)
+    scored, marks_doses = ~zero & (kinds <= Kind.CENSORED.value), table.no_doses or markers.marks_doses(table.numbers)
     limits = np.broadcast_to(-np.inf if limit is None else limit, table.n)[rows]
     if marks_doses and not scored.any():
         if len(empty) and limit is None and not np.any(kinds == Kind.CENSORED):
@@ -92,7 +93,7 @@ def judge_zeros(table: Selection, kinds: np.ndarray, limit: np.ndarray | float |
     doubts = np.full(table.n, NO_DOUBT, np.int32)
     unexplained = rows[~alone & ~np.isin(subject[rows], subject[zero & (kinds == Kind.CENSORED)])]
     doubts[unexplained] = subject[unexplained]
-    if not markers.mdv:
+    if not table.has_mdv:
         kinds[rows[alone]] = Kind.NO_RESIDUAL
     else:
         doubts[rows[alone]] = len(has_residuals) + np.arange(np.count_nonzero(alone))
@@ -117,7 +118,10 @@ def _possible_doses(table: Selection) -> np.ndarray:
 
 def refuse_possible_doses(tables: Sequence[Selection]) -> None:
     """Of NONMEM tables with the same records and nothing to mark doses. Any other table vouches for its records."""
-    if all(table.is_nonmem and not table.markers.columns for table in tables):
+    if all(table.is_nonmem and not (table.markers.columns or table.no_doses) for table in tables):
         suspect, table = np.logical_and.reduce([_possible_doses(table) for table in tables]), tables[0]
-        remedy = "That may be a dose, and the table has no MDV, EVID, AMT or residual to tell. Add MDV to it"
+        remedy = (
+            "That may be a dose, and the table has no MDV, EVID, AMT or residual to tell. "
+            "Add MDV to it, or --column dose=none if every row is an observation"
+        )
         table.refuse(table.roles["observed"], suspect, remedy)
