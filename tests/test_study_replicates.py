@@ -122,3 +122,13 @@ def test_a_replicate_whose_order_is_text_fails_alone(run):
     words = pd.concat([replicate("a", 1)] * 2).assign(x=np.arange(120) / 120, t="late")
     result = run([replicate("a", 0).assign(t=np.arange(60)), words], POISSON.replace(order="t"))
     assert statuses(result) == ["ok", "invalid records"]
+
+
+@pytest.mark.parametrize(("count", "clusters"), [(3, 30), (2, 60), (6, 20)])
+def test_unrounded_outcomes_prove_a_repeat(run, count, clusters):
+    frame, effects = visits(1, count, clusters)
+    y = 10 * frame["visit"] + 5 * effects + np.random.default_rng(4).normal(size=len(frame))
+    exact = frame.assign(x=20.0 * frame["visit"], y=y)
+    rounded = exact.assign(rep=1, y=y.round(1))
+    model = fr.GLMM("gaussian", "y", {"x": 0.5}, RANDOM, sigma=1)
+    assert statuses(run([exact, exact, rounded, rounded], model)) == ["duplicate", "ok"]

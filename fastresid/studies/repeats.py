@@ -1,7 +1,8 @@
 """Finds the replicates that were written twice to their file.
 
 A design may repeat on purpose, and outcomes that hardly vary within clusters then repeat with it. So a repeat is proof
-only if its first copy shows noise that a second, independent set of outcomes could not have matched.
+only if its first copy shows noise that a second, independent set of outcomes could not have matched. Unrounded
+outcomes of a continuous family are such noise by themselves.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from fastresid.engine.execution.layout import bounds_of
 from fastresid.kernels.draws import mix
 
 _SHORTEST = 20  # records in a repeat
+_UNROUNDED = 20  # distinct outcomes of a continuous family that prove a repeat
 _REVERSALS = 30  # prove a repeat by themselves
 _REVERSALS_WITHOUT_CLUSTERS = 100  # what looks like noise may then be a subject's effect, which does repeat
 _REVERSING_SHARE = 0.1  # of the records; with fewer reversals, the predictor may explain what varies
@@ -40,8 +42,21 @@ def _noise(y: np.ndarray, eta: np.ndarray, clusters: np.ndarray) -> _Noise:
     return _Noise(reversals, log_chance)
 
 
+def _count_unrounded(y: np.ndarray) -> int:
+    """The distinct outcomes with over five significant digits, or over three and a third decimal."""
+    y = np.unique(y[np.abs(y) > 1e-290])
+    leading = 10.0 ** np.floor(np.log10(np.abs(y)))
+
+    def finer_than(step: np.ndarray | float) -> np.ndarray:
+        return np.abs(np.rint(y / step) * step - y) > 1e-7 * np.abs(y)  # single precision adds no digits
+
+    return int(np.count_nonzero(finer_than(leading / 1e4) | (finer_than(leading / 100) & finer_than(0.01))))
+
+
 def _beyond_chance(batch: Batch, records: np.ndarray) -> bool:
     y, trials = batch.data.y[records], batch.data.trials
+    if not batch.job.family.discrete and _count_unrounded(y) >= _UNROUNDED:
+        return True
     if trials is not None:  # or else a run of sure successes would vary with its trials
         y = y / trials[records]
     if not batch.factors:
