@@ -93,8 +93,8 @@ def test_a_folder_of_results_is_records_only_if_they_are_simulations(cli, data, 
     ("pattern", "want"),
     [
         ("**/*.parquet", "a.parquet x=1/b.parquet"),
-        ("**", "a.parquet x=1/b.parquet"),
-        ("*", "a.parquet x=1/b.parquet"),
+        ("**", "a.parquet e/f.R notes.txt x=1/b.parquet"),
+        ("*", "a.parquet notes.txt x=1/b.parquet"),
         ("*/", "x=1/b.parquet"),
         ("*/*.parquet", "x=1/b.parquet"),
         ("_temporary/*.parquet", "_temporary/c.parquet"),
@@ -103,7 +103,7 @@ def test_a_folder_of_results_is_records_only_if_they_are_simulations(cli, data, 
         ("*.txt", "notes.txt"),
     ],
 )
-def test_globs_skip_what_folders_skip(tmp_path, pattern, want):
+def test_globs_skip_only_hidden_names(tmp_path, pattern, want):
     top = tmp_path / "_spark"
     for name in ("a.parquet", "x=1/b.parquet", "_temporary/c.parquet", "_d.parquet", "_metadata", "notes.txt", "e/f.R"):
         (top / name).parent.mkdir(parents=True, exist_ok=True)
@@ -224,3 +224,25 @@ cli.run = run
 cli.main()"""
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"]).returncode == status
     assert [path.name for path in tmp_path.iterdir()] == left
+
+
+def test_a_glob_reads_text_files_and_a_folder_zipped_ones(data):
+    shutil.copy(data / "records.csv", data / "b.txt")
+    with zipfile.ZipFile(data / "c.csv.zip", "w") as archive:
+        archive.write(data / "records.csv", "c.csv")
+    assert (count(data), count(data / "*")) == (112, 168)
+
+
+@pytest.mark.parametrize("target", ["", "records.csv"])
+def test_links_that_label_one_file_differently_are_refused(tmp_path, data, target):
+    def link(folder):
+        (top / folder / target).parent.mkdir(parents=True, exist_ok=True)
+        (top / folder / target).symlink_to(data / target)
+
+    top = tmp_path / "links"
+    link("latest")
+    link("scenario=a")
+    assert list_files([top]) == [top / "scenario=a/records.csv"]
+    link("scenario=b")
+    with pytest.raises(fr.FastresidError, match="label its rows differently"):
+        list_files([top])

@@ -297,3 +297,14 @@ def test_labels_written_as_floats_match_whole_numbers_in_another_file(tmp_path):
     (tmp_path / "a.csv").write_text("id,y\n3,1\n4,1\n")
     (tmp_path / "b.csv").write_text("id,y\n3.0,1\n4.5,1\n")
     assert read(tmp_path, {"id": Role.LABEL})["id"] == [3, 4, 3, 4.5]
+
+
+def test_keys_and_values_above_the_header_are_no_records(tmp_path):
+    path, table = tmp_path / "a.csv", "g,v,y,eta,x\n" + "1,2,3,4,5\n" * 4
+    for preamble in ("Study,ABC\nDate,2020-01-01\nN,120\n", "Study,ABC\nN,120\nSite,Oslo\nDose,5\n"):
+        path.write_text(preamble + table)
+        assert read(path, {"y": Role.NUMBER}) == {"y": [3] * 4}
+    for records in ("g,y\na,1\n", "g,dv\na,1\n", "site,count\na,1\nb,2\n"):
+        path.write_text(records + table)
+        with pytest.raises(UnreadableFile, match="looks like data"):
+            open_source(path)

@@ -125,14 +125,26 @@ def _is_comment(row: _Row) -> bool:
     return row.cells[0].startswith("#") and 0 in row.words
 
 
-def _is_record(row: _Row, earlier: list[_Row], delimiter: str, table: _Reading) -> bool:
+def _is_preamble(above: list[_Row], table: _Reading) -> bool:
+    """Whether the pairs among these rows are keys with values. Under a header, most values would be numbers."""
+    pairs = [row for row in above if len(row.cells) == 2 and not _is_comment(row)]
+    keys = {row.cells[0] for row in pairs if 0 in row.words}
+    if table.width <= 2 or not pairs or len(keys) < len(pairs):
+        return False
+    names = {name.casefold() for name in table.header.cells}
+    words = sum(1 in row.words for row in pairs)
+    # One pair of words above numbers is just what a header looks like.
+    return words > 1 and 2 * words >= len(pairs) and pairs[0].cells[1].casefold() not in names
+
+
+def _is_record(row: _Row, earlier: list[_Row], delimiter: str, table: _Reading, *, preamble: bool) -> bool:
     """Whether a row above the table's header looks like data, and not like a title."""
     names = {name.casefold() for name in table.header.cells}
     for other in earlier:
         words = [other.cells[k].lstrip("# ").casefold() for k in other.words]
         if len(words) > 1 and 2 * sum(word in names for word in words) > len(words):  # an earlier header
             return True
-    if delimiter != table.delimiter or not row.numbers:
+    if delimiter != table.delimiter or not row.numbers or (preamble and len(row.cells) == 2):
         return False
     if not row.words or (len(row.numbers) > 1 and delimiter != BLANKS):
         return True
@@ -146,8 +158,9 @@ def _refuse_records_above(table: _Reading, parsed: dict[str, list[_Row]]) -> Non
     """What is above the header is skipped, so it must hold no data, under this delimiter or another."""
     for delimiter, rows in parsed.items():
         above = [row for row in rows if row.end < table.header.end]
+        preamble = _is_preamble(above, table)
         for k, row in enumerate(above):
-            if not _is_comment(row) and _is_record(row, above[:k], delimiter, table):
+            if not _is_comment(row) and _is_record(row, above[:k], delimiter, table, preamble=preamble):
                 raise UnclearHeader(
                     f"line {table.header.end} looks like its header, but line {row.end} above it looks like data. "
                     "Give each table a file of its own, or delete the lines above the header."

@@ -20,7 +20,7 @@ from fastresid.io.values.columns import Role, UnreadableFile
 from fastresid.io.values.factors import order_is_lost
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc", ".arrows")
-_TABLE_NAME = re.compile(r"\.(parquet|pq|arrows?|feather|ipc|(csv|tsv)(\.(gz|bz2|zst))?)$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.(parquet|pq|arrows?|feather|ipc|(csv|tsv)(\.(gz|bz2|zst|zip))?)$", re.IGNORECASE)
 _FOREIGN = (".xlsx", ".xlsm", ".xls", ".ods", ".rds", ".rda", ".rdata", ".sas7bdat", ".xpt", ".sav", ".zip", ".xz")
 _ROWS = 1 << 18
 _REGISTRY = threading.Lock()  # Arrow's extension types are shared by the whole process
@@ -37,16 +37,18 @@ def _is_hidden(name: str) -> bool:
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, with the names of its files. Links are followed, but not back up or round a loop."""
+    """Each folder with the names of its files, once for each way its path labels them. No loop is followed."""
     seen = set()
+    trails: dict[Path, list[Path]] = {}  # the real folders that led to each one
     for parent, folders, files in os.walk(top, followlinks=True, onerror=_raise):
         real = Path(os.path.realpath(parent))
-        if real in seen:
+        if (visit := (real, frozenset(partitions(Path(parent, "file")).items()))) in seen:
             folders.clear()
             continue
-        seen.add(real)
-        shown = (Path(parent, name) for name in folders if not _is_hidden(name))
-        folders[:] = [f.name for f in sorted(shown, key=_natural) if not real.is_relative_to(os.path.realpath(f))]
+        seen.add(visit)
+        trail = trails[Path(parent)] = [*trails.get(Path(parent).parent, []), real]
+        shown = sorted((Path(parent, name) for name in folders if not _is_hidden(name)), key=_natural)
+        folders[:] = [f.name for f in shown if not any(step.is_relative_to(os.path.realpath(f)) for step in trail)]
         yield Path(parent), [name for name in files if not _is_hidden(name)]
 
 
@@ -70,13 +72,24 @@ def _matches(place: str) -> list[Path]:
     pattern = Path(place)
     paths = [Path(pattern.anchor)]
     parts = pattern.relative_to(pattern.anchor).parts
-    for part in parts[:-1] if pattern.name == "**" else parts:  # a folder stands for all that is below it
+    for part in parts[:-1] if pattern.name == "**" else parts:
         paths = [match for path in paths if path.is_dir() for match in _expanded(path, part)]
     if place.endswith(("/", os.sep)):
         paths = [path for path in paths if path.is_dir()]
-    elif not pattern.name.strip("*."):  # a pattern that says nothing of the name takes what a folder would
-        paths = [path for path in paths if path.is_dir() or _TABLE_NAME.search(path.name)]
+    elif pattern.name == "**":
+        paths = [parent / name for path in paths if path.is_dir() for parent, files in _walk(path) for name in files]
     return sorted(paths, key=_natural)
+
+
+def _better_labelled(first: Path, second: Path) -> Path:
+    """Of two paths to one file. Reading both would double its rows wherever their labels are not grouped by."""
+    one, other = partitions(first).items(), partitions(second).items()
+    if not (one >= other or one <= other):
+        raise FastresidError(
+            f"{first} and {second} are one file, but their folders label its rows differently. "
+            "Name only one, or put a copy in place of the link if the rows belong under both."
+        )
+    return first if one >= other else second
 
 
 def list_files(places: Sequence[str | os.PathLike[str]]) -> list[Path]:
@@ -95,7 +108,8 @@ def list_files(places: Sequence[str | os.PathLike[str]]) -> list[Path]:
         if not found:
             raise FastresidError(f"No file or folder matches {place}. Check the path.")
         for file in found:
-            files.setdefault(os.path.realpath(file), file)
+            real = os.path.realpath(file)
+            files[real] = _better_labelled(files[real], file) if real in files else file
     return list(files.values())
 
 
