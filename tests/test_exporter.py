@@ -158,7 +158,7 @@ def test_a_loop_gives_records_and_a_row_of_estimates_for_every_fit(loop, folder)
 
 @pytest.mark.parametrize("folder", ["default", "csv"])
 def test_kept_columns_follow_the_fitted_rows(loop, folder):
-    roles = {"row_name": Role.LABEL, "visit": Role.VALUE, "site": Role.LABEL}
+    roles = {"row_name": Role.LABEL, "visit": Role.ORDER, "site": Role.LABEL}
     kept = open_source(loop / folder / "records").read(roles)[:3].to_pydict()
     assert kept == {"row_name": [2, 3, 4], "visit": [4, 3, 2], "site": ['a "b", c', "x ", "NA"]}
     assert fr.load_model(loop / folder / "model.toml").order == "visit"

@@ -98,8 +98,14 @@ def test_numbers_beside_a_text_id(tmp_path):
         (pa.array([16777217.0], pa.float32()), pa.array([16777217])),
         (moment(NOON, "ms"), moment(NOON, "ms", "Europe/Paris")),
         (pa.array([DAY.date()]), "05/01/2024"),
+        ("7.00", "7"),
+        ("7", "7.0000E+00"),
+        ("007", pa.array([7])),
+        (pa.array([7]), "007"),
+        ("007|120", "7|120"),
+        ("7", pa.array(["007"])),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_labels_that_may_be_one_are_refused(tmp_path, columns):
     with pytest.raises(fr.FastresidError, match=r"Column 'id' .*(may be one label|cannot be matched)"):
@@ -179,7 +185,7 @@ def enum():
 
 
 def assert_ordered(data, levels, places=PLACES):
-    column = open_source(data).read({"t": Role.VALUE})["t"]
+    column = open_source(data).read({"t": Role.ORDER})["t"]
     assert column.type.ordered
     assert all(chunk.dictionary.to_pylist() == levels for chunk in column.chunks)
     assert column.combine_chunks().indices.to_pylist() == places
@@ -207,7 +213,7 @@ def test_intervals_in_a_file_need_no_pandas(tmp_path):
     frame("intervals").to_feather(tmp_path / "a.arrow")
     code = """import sys
 from fastresid.io.sources import Role, open_source
-print(open_source(sys.argv[1]).read({"t": Role.VALUE})["t"].chunk(0).dictionary.to_pylist())"""
+print(open_source(sys.argv[1]).read({"t": Role.ORDER})["t"].chunk(0).dictionary.to_pylist())"""
     done = subprocess.run([sys.executable, "-c", code, tmp_path], check=True, capture_output=True, text=True)
     assert done.stdout.strip() == str(FACTORS["intervals"][1])
 
@@ -227,7 +233,7 @@ def test_an_order_that_is_lost_or_disputed_is_refused(tmp_path):
     frame("text").to_parquet(plain := tmp_path / "plain.parquet", use_dictionary=False)
     for path in (integers, plain):
         with pytest.raises(fr.FastresidError, match="does not hold its order"):
-            open_source(path).read({"t": Role.VALUE})
+            open_source(path).read({"t": Role.ORDER})
     assert fr.residuals(integers, FLAT, "typical", keep="t")["t"].to_pylist()[2:4] == [1, 2]
 
     one = frame("text")
@@ -237,7 +243,7 @@ def test_an_order_that_is_lost_or_disputed_is_refused(tmp_path):
         data.to_parquet(path)
     for data in (paths[:2], paths[::2], paths[::-2], pa.concat_tables([pa.table(one), pa.table(other)])):
         with pytest.raises(fr.FastresidError, match="same ordered levels"):
-            open_source(data).read({"t": Role.VALUE})
+            open_source(data).read({"t": Role.ORDER})
     assert len(open_source(paths).read({"t": Role.LABEL})) == 24
 
 
@@ -255,7 +261,7 @@ def test_a_kept_order_is_written(tmp_path, labels, suffix):
     write_tables(out := tmp_path / f"out.{suffix}", [table[:2], table[2:]])
     levels = FACTORS[labels][1]
     if suffix == "csv":
-        assert open_source(out).read({"t": Role.VALUE})["t"].to_pylist()[2:] == [levels[k] for k in PLACES[2:]]
+        assert open_source(out).read({"t": Role.ORDER})["t"].to_pylist()[2:] == [levels[k] for k in PLACES[2:]]
     else:
         assert_ordered(out, list(map(str, levels)) if suffix == "parquet" else levels)
 
@@ -267,3 +273,17 @@ def test_nanoseconds_arrive_as_integers(tmp_path, monkeypatch, piece):
     save(tmp_path, "|".join("NA" if time is None else str(time) for time in times), pa.array(times))
     column = open_source(tmp_path).read({"id": Role.VALUE})["id"]
     assert (column.type, column.to_pylist()) == (pa.int64(), times * 2)
+
+
+def test_codes_that_one_file_tells_apart_stay_apart(tmp_path):
+    assert sorted(cluster_sizes(save(tmp_path, "007|7|1.1|1.10|1E2", pa.array([8, 100])))) == [1] * 7
+
+
+def test_only_the_order_column_needs_its_order(tmp_path):
+    for name, levels in (("a", [1, 2]), ("b", [2, 1, 3])):
+        factor = pd.Categorical([1, 2] * 5, levels, ordered=True)
+        pd.DataFrame({"id": name, "y": range(10), "time": factor, "PRED": 1.0}).to_parquet(tmp_path / f"{name}.parquet")
+    assert "trend:time" in fr.check(tmp_path, MODEL, covariates="time", only="trend", draws=0)["check"].to_pylist()
+    assert fr.compare({"a": tmp_path, "b": tmp_path}, "population").summary["n_records"].to_pylist() == [20, 20]
+    with pytest.raises(fr.FastresidError, match="does not hold its order"):
+        fr.residuals(tmp_path, MODEL | {"order": "time"}, "sequential")

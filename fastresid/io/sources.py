@@ -27,7 +27,7 @@ from fastresid.io.values.columns import (
 from fastresid.io.values.factors import Order, is_ordered, named_intervals
 from fastresid.io.values.joining import Joined
 from fastresid.io.values.spelling import typed
-from fastresid.io.values.twins import Signs, Spellings, refuse_twins
+from fastresid.io.values.twins import Signs, Spellings, refuse_lost_zeros, refuse_twins
 
 
 class Source:
@@ -142,7 +142,7 @@ class FileSource(Source):
         self._readers: dict[Path, Reader] = {}
         self._stamps: dict[Path, Stamp] = {}
         self._joined: dict[tuple[str, Role], Joined] = {}
-        self._distinct: dict[str, list[pa.Array]] = {}
+        self._distinct: dict[tuple[str, Path], list[pa.Array]] = {}
         self._without_twins: set[str] = set()
         self._starts: dict[Path, int] = {}
         self.names = self._names(paths[0])
@@ -214,10 +214,20 @@ class FileSource(Source):
                 yield {name: column(table, name) for name in wanted}
 
     def distinct(self, name: str) -> list[pa.Array]:
-        if name not in self._distinct:
-            pieces = (piece for path in self.paths for piece in self._file_pieces(path, {name: Role.LABEL}, {name}, {}))
-            self._distinct[name] = [_distinct(piece[name]) for piece in pieces]
-        return self._distinct[name]
+        return [labels for path in self.paths for labels in self._distinct_in(path, name)]
+
+    def _distinct_in(self, path: Path, name: str) -> list[pa.Array]:
+        if (name, path) not in self._distinct:
+            pieces = self._file_pieces(path, {name: Role.LABEL}, {name}, {})
+            self._distinct[name, path] = [_distinct(piece[name]) for piece in pieces]
+        return self._distinct[name, path]
+
+    def _refuse_twins(self, name: str, where: str) -> None:
+        if len(self.paths) > 1:
+            where += " and the other files"
+            files = [(self._distinct_in(p, name), not isinstance(self._reader(p), TextFile)) for p in self.paths]
+            refuse_lost_zeros(name, files, where)
+        refuse_twins(name, self.distinct(name), where)
 
     def _join(self, path: Path, piece: Mapping[str, pa.ChunkedArray], joined: Mapping[str, Joined]) -> pa.Table:
         """The piece in the types of the whole source. May raise Reread."""
@@ -232,10 +242,10 @@ class FileSource(Source):
             raise Reread
         table = pa.table({name: joined[name].cast(values, where) for name, values in piece.items()})
         for name, values in piece.items():
-            if name not in self._without_twins and joined[name].may_hold_twins(values, stored=stored):
-                refuse_twins(
-                    name, self.distinct(name), where if len(self.paths) == 1 else f"{where} and the other files"
-                )
+            if name not in self._without_twins and joined[name].may_hold_twins(
+                values, stored=stored, several_files=len(self.paths) > 1
+            ):
+                self._refuse_twins(name, where)
                 self._without_twins.add(name)
         return table
 

@@ -118,10 +118,12 @@ class Job:
         numbers += [part.column for part in parts if part.level is None]
         labels = [*self.by, *model.cluster_columns, *(part.column for part in parts if part.level is not None)]
         wanted = {name: Role.NUMBER for name in numbers if name}
-        values = {*self.covariates, *([model.order] if self.ordered or model.order in self.keep else [])}
-        for name in names(filter(None, [*self.keep, model.order if self.ordered else None])):
-            wanted[name] = Role.VALUE if name in values or name in wanted else Role.COPY
-        return wanted | {name: Role.ORDERED_LABEL if name in values else Role.LABEL for name in labels}
+        for name in names(self.keep):
+            wanted[name] = Role.VALUE if name in self.covariates or name in wanted else Role.COPY
+        order = model.order if self.ordered or model.order in self.keep else None
+        if order:
+            wanted[order] = Role.ORDER
+        return wanted | {name: Role.ORDERED_LABEL if name == order else Role.LABEL for name in labels}
 
     def _refuse_r_spelling(self, name: str) -> None:
         stems = [c for c in self.source.names if c and name.startswith(c) and name[len(c) :].strip()]

@@ -15,10 +15,11 @@ class Role(enum.IntEnum):
     """How a column is typed. A column wanted twice takes the higher role."""
 
     NUMBER = 0  # float64; left as text if some cell is no number, so that the caller can name it
-    VALUE = 1  # whatever it looks like; an ordered factor is an ordered dictionary
-    COPY = 2  # only copied to the result: numbers, unless they are codes such as 250.10 and 250.1
-    LABEL = 3  # a number only if no spelling is lost: 007 and 7 stay apart
-    ORDERED_LABEL = 4  # a label that is wanted as a value too, so an ordered factor keeps its order
+    VALUE = 1  # whatever it looks like
+    ORDER = 2  # a value that sorts the records, so an ordered factor is an ordered dictionary, or is refused
+    COPY = 3  # only copied to the result: numbers, unless they are codes such as 250.10 and 250.1
+    LABEL = 4  # a number only if no spelling is lost: 007 and 7 stay apart
+    ORDERED_LABEL = 5  # a label that sorts the records too
 
     @property
     def is_label(self) -> bool:
@@ -26,7 +27,7 @@ class Role(enum.IntEnum):
 
     @property
     def keeps_order(self) -> bool:
-        return self in (Role.VALUE, Role.ORDERED_LABEL)
+        return self in (Role.ORDER, Role.ORDERED_LABEL)
 
 
 class Reread(Exception):

@@ -6,7 +6,7 @@ from fastresid.errors import FastresidError
 from fastresid.io.values.columns import Role, common_type, decoded, is_number, is_text
 from fastresid.io.values.factors import Order
 from fastresid.io.values.spelling import spelt
-from fastresid.io.values.twins import Signs, Spellings
+from fastresid.io.values.twins import Padding, Signs, Spellings
 
 
 class Joined:
@@ -16,7 +16,7 @@ class Joined:
         self.name, self.role = name, role
         self.type: pa.DataType | None = None
         self.spellings = Spellings()
-        self._order, self._signs = Order(name), Signs()
+        self._order, self._signs, self._padding = Order(name), Signs(), Padding()
 
     @property
     def as_text(self) -> bool:
@@ -38,11 +38,13 @@ class Joined:
             self.type = kind if before is None else common_type(before, kind)
         return before is not None and self.type != before
 
-    def may_hold_twins(self, piece: pa.ChunkedArray, *, stored: bool) -> bool:
+    def may_hold_twins(self, piece: pa.ChunkedArray, *, stored: bool, several_files: bool) -> bool:
         """`stored` says that the piece's type is its file's own, and was not inferred from text."""
         if not (self.role.is_label and self.as_text):
             return False
-        return self._signs.seen_in(piece) if is_text(piece.type) else stored and piece.null_count < len(piece)
+        if not is_text(piece.type):
+            return stored and piece.null_count < len(piece)
+        return self._signs.seen_in(piece) or (several_files and self._padding.seen_in(piece))
 
     def cast(self, piece: pa.ChunkedArray, where: str) -> pa.ChunkedArray:
         if self._order.levels is not None:

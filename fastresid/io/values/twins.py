@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastresid.errors import FastresidError
-from fastresid.io.values.columns import is_text
+from fastresid.io.values.columns import any_true, is_text
 from fastresid.io.values.spelling import spelt
 
-_WHOLE_AS_FLOAT = r"^-?([0-9]+\.0|[1-9](\.[0-9]+)?e\+[0-9]+)$"
-_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.0)?")
+_WHOLE_AS_FLOAT = r"^-?([0-9]+\.0+|[0-9](\.[0-9]+)?[eE]\+[0-9]+)$"
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.0+)?")
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{1,2}")  # with its sign, since 1E2 may be a well of a plate
+_PADDED = r"^0[0-9]+$"
 _PLAIN_SPELLING = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # no + or leading 0
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9:]+(\.[0-9]+)?(Z|[+-][0-9:]+)?)?")
 _TRUTHS = {"TRUE": "TRUE", "FALSE": "TRUE", "True": "True", "False": "True", "true": "true", "false": "true"}
@@ -47,7 +49,24 @@ def _may_hold_floats(text: pa.Array) -> bool:
     _, offsets, data = text.buffers()
     bounds = np.frombuffer(offsets, np.int64 if pa.types.is_large_string(text.type) else np.int32)
     raw = bytes(data[bounds[text.offset] : bounds[text.offset + len(text)]]) if data else b""
-    return (b"." in raw and pc.any(pc.ends_with(text, ".0")).as_py()) or (b"+" in raw and b"e+" in raw)
+    if b"." in raw and any(pc.any(pc.ends_with(text, end)).as_py() for end in (".0", "00")):
+        return True
+    return b"+" in raw and (b"e+" in raw or b"E+" in raw)
+
+
+class Padding:
+    """A cheap sign that some file may have lost the zeros of 007: padded labels, and labels of unequal length."""
+
+    def __init__(self) -> None:
+        self._padded = False
+        self._lengths: set[int] = set()
+
+    def seen_in(self, text: pa.ChunkedArray) -> bool:
+        if len(self._lengths) < 2:
+            self._lengths |= set(pc.min_max(pc.binary_length(text)).as_py().values()) - {None}
+        if not self._padded:
+            self._padded = any_true(pc.match_substring_regex(text.filter(pc.starts_with(text, "0")), _PADDED))
+        return self._padded and len(self._lengths) > 1
 
 
 class _Moment(NamedTuple):
@@ -77,7 +96,9 @@ def _meaning(label: str, precision: Callable[[str], Hashable] | None) -> Hashabl
         with np.errstate(over="ignore"):
             return precision(label)
     if _WHOLE.fullmatch(label):
-        return label.removesuffix(".0")
+        return label.partition(".")[0]
+    if _EXPONENT.fullmatch(label):
+        return f"{decimal.Decimal(label).normalize():f}"
     return label.upper() if label in _TRUTHS else _moment(label) or label
 
 
@@ -99,10 +120,31 @@ def refuse_twins(name: str, pieces: Sequence[pa.Array], where: str) -> None:
     precision = _precision(kinds)
     for label, plain in labels.items():
         if (other := first.setdefault(_meaning(plain, precision), label)) != label:
-            raise FastresidError(
-                f"Column {name!r} of {where} has both {other!r} and {label!r}, which may be one label. "
-                "Write it in one way and one type throughout, or rename one."
-            )
+            raise _twins(name, where, other, label)
+
+
+def refuse_lost_zeros(name: str, files: Sequence[tuple[Sequence[pa.Array], bool]], where: str) -> None:
+    """A column of numbers cannot spell 007, so its 7 may be that label of another file.
+
+    files: each one's distinct labels, and whether it declares their type.
+    """
+    numbers: set[str] = set()
+    padded: dict[str, str] = {}
+    for pieces, stored in files:
+        labels = {label for piece in pieces for label in spelt(piece).to_pylist()}
+        if not (stored and any(is_text(piece.type) for piece in pieces)) and all(map(_WHOLE.fullmatch, labels)):
+            numbers.update(label.partition(".")[0] for label in labels)
+        bare = {label.lstrip("0") or "0": label for label in labels if re.match(_PADDED, label)}
+        padded |= {number: label for number, label in bare.items() if number not in labels}  # else shown to be two
+    if both := numbers & padded.keys():
+        raise _twins(name, where, padded[min(both)], min(both))
+
+
+def _twins(name: str, where: str, one: str, other: str) -> FastresidError:
+    return FastresidError(
+        f"Column {name!r} of {where} has both {one!r} and {other!r}, which may be one label. "
+        "Write it in one way and one type throughout, or rename one."
+    )
 
 
 class Spellings:
