@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 from test_invariance import in_small_pieces
 
 import fastresid as fr
-from fastresid.glmm.checks.references import _zeros
+from fastresid.glmm.checks.zeros import count_verdict
 
 POISSON = oracle.model_of("poisson", 1.0)
 CROSSED = POISSON.replace(random=[fr.RandomEffect("g", sd=0.7), fr.RandomEffect("h", sd=0.5)])
@@ -159,7 +159,7 @@ def test_statistics_are_those_of_the_sequential_residuals():
 def test_the_zeros_reference_holds_its_level_when_zeros_are_rare_or_sure(chances):
     p, k = np.array(chances), np.arange(len(chances) + 1.0)
     with np.errstate(all="ignore"):
-        values = _zeros(k, p.sum(), (p * (1 - p)).sum(), (p * p * (1 - p)).sum()).p_value
+        values = count_verdict(k, p.sum(), (p * (1 - p)).sum(), (p * p * (1 - p)).sum()).p_value
     assert stats.poisson_binom(p).pmf(k)[values <= 0.05].sum() <= 0.05
     assert values.min() < 1e-6
 

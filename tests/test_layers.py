@@ -24,7 +24,7 @@ LAYERS = {
         {"model"},
         {"io"},
         {"kernels"},
-        {"errors", "memory", "resources", "threads", "version"},
+        {"errors", "memory", "resources", "settings", "threads", "version"},
     ],
     ("engine",): [{"stream", "targets"}, {"heldout"}, {"execution"}, {"binding"}, {"device"}],
 }

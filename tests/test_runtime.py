@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import fastresid as fr
 from fastresid import resources, threads
 from fastresid.engine.device import cache, runtime
+from fastresid.settings import Settings
 
 
 @pytest.fixture
@@ -106,7 +107,7 @@ def test_control_groups_limit_memory_and_threads(machine, monkeypatch, layout):
     assert resources.thread_count() == 3
     # The quota leaves no room for the spare thread that a process with every CPU takes.
     monkeypatch.setattr(runtime, "in_threads", lambda work, items, count, alone: count)
-    assert runtime.Runtime("cpu").stream(abs, [], brief=True) == 3
+    assert runtime.Runtime(Settings("cpu")).stream(abs, [], brief=True) == 3
 
 
 @pytest.fixture

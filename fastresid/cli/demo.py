@@ -5,13 +5,14 @@ from pathlib import Path
 
 from fastresid.cli import options as o
 from fastresid.cli.terminal import print_table
+from fastresid.settings import Settings
 
 _CLUSTERS = 200_000
 
 
 def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
     """Diagnose a real fit, compare two others, and time four million simulated records."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads))
     import numpy as np
 
     import fastresid as fr
@@ -20,7 +21,7 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
 
     print("1. Toenail infection (De Backer et al. 1998): a logistic model with a random intercept of sd 4, from lme4\n")
     example = Path(__file__).parents[1] / "examples" / "toenail"
-    glmm.summarize([str(example / "records.csv")], example / "model.toml", device=device, threads=threads)
+    glmm.summarize([str(example / "records.csv")], example / "model.toml", **settings._asdict())
     print("\n2. ", end="")
     nlme.demo_comparison()
 
@@ -35,10 +36,10 @@ def demo(device: o.Device = "auto", threads: o.Threads = None) -> None:
     for _ in range(2):  # the first run also compiles or loads the kernels
         start = time.perf_counter()
         # `take` copies the rows, so that the rest of the result is freed before the next run.
-        head = fr.residuals(records, model, targets, device=device, threads=threads)[:3].take([0, 1, 2])
+        head = fr.residuals(records, model, targets, **settings._asdict())[:3].take([0, 1, 2])
         seconds.append(time.perf_counter() - start)
     print_table(head)
-    runtime = Runtime(device, threads)
+    runtime = Runtime(settings)
     where = f"the {runtime.device.platform.upper()} with {runtime.threads} threads"
     print(f"\nThroughput: {len(y) / seconds[1] / 1e6:.1f} million records per second on {where}", end=" ")
     print(f"({seconds[1]:.2f} s; the first run took {seconds[0]:.2f} s).")

@@ -10,6 +10,7 @@ from typer import Option
 from fastresid.cli import options as o
 from fastresid.cli.terminal import MAX_ROWS, deliver, print_table
 from fastresid.errors import FailedGroupsWarning
+from fastresid.settings import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -75,12 +76,12 @@ def residuals(
     encoding: o.Encoding = None,
 ) -> None:
     """Means, variances and residuals of each record."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads, encoding))
     o.check_outputs([*records, *(estimates or []), model], output)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.residuals import DEFAULT_KINDS, stream_residuals
 
-    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, settings, by=o.listed(by), estimates=estimates, seed=seed)
     kinds = o.listed(kind) or DEFAULT_KINDS
     stream_residuals(job, o.listed(target) or [], kinds, o.listed(keep), lambda tables: _emit(output, tables))
 
@@ -100,7 +101,7 @@ def summarize(
     encoding: o.Encoding = None,
 ) -> None:
     """Pearson statistic, dispersion ratio, deviance and RMSE."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads, encoding))
     o.check_outputs([*records, *(estimates or []), model], output)
     import pyarrow.compute as pc
 
@@ -108,13 +109,7 @@ def summarize(
     from fastresid.glmm.totals import NO_RECORDS
     from fastresid.io.values.partition import Partition
 
-    shared: dict[str, Any] = {
-        "by": o.listed(by),
-        "estimates": estimates,
-        "device": device,
-        "threads": threads,
-        "encoding": encoding,
-    }
+    shared: dict[str, Any] = {"by": o.listed(by), "estimates": estimates} | settings._asdict()
     table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
     deliver(table, output, [*target_notes(table), RATIO_NOTE])
     if per_cluster:  # a cluster with no usable record is a failure only if its whole group has none
@@ -139,12 +134,12 @@ def simulate(
     encoding: o.Encoding = None,
 ) -> None:
     """Outcomes simulated from the model."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads, encoding))
     o.check_outputs([*records, *(estimates or []), model], output)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.simulate import stream_draws
 
-    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, settings, by=o.listed(by), estimates=estimates, seed=seed)
     stream_draws(job, draws, clusters, o.listed(keep), lambda tables: _emit(output, tables))
 
 
@@ -165,7 +160,7 @@ def check(
     encoding: o.Encoding = None,
 ) -> None:
     """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads, encoding))
     o.check_outputs([*records, *(estimates or []), model], output, report)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.checks.check import Checker
@@ -173,8 +168,8 @@ def check(
     from fastresid.glmm.totals import failed_groups
     from fastresid.io.write import write_both
 
-    job = Job.open(records, model, o.listed(by), estimates, device, threads, encoding, seed)
-    checker = Checker(job.without_modes(), o.listed(covariate), draws, known, o.listed(only))
+    job = Job.open(records, model, settings, by=o.listed(by), estimates=estimates, seed=seed)
+    checker = Checker(job, o.listed(covariate), draws=draws, known=known, only=o.listed(only))
     table, outliers = checked = checker.run()
 
     def page(path: Path) -> None:

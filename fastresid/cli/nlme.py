@@ -11,6 +11,7 @@ from fastresid.cli import options as o
 from fastresid.cli.declarations import declare, number, number_or_name
 from fastresid.cli.terminal import print_notes, print_table, say
 from fastresid.errors import FastresidError, choose
+from fastresid.settings import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -32,7 +33,8 @@ Column = Annotated[
     _many(
         "[NAME:]ROLE=COLUMN",
         "The column of subject, time, observed, trials, endpoint, replicate or a target. "
-        "endpoint=none says that there is one endpoint.",
+        "endpoint=none says that there is one endpoint, dose=none that no row is a dose, "
+        "and merged=none that each long ID is one subject.",
     ),
 ]
 Labels = Annotated[list[str] | None, _many("[NAME:]A,B,...", "All column names of a NONMEM table that has none.")]
@@ -96,7 +98,7 @@ def compare(
     encoding: o.Encoding = None,
 ) -> None:
     """Compare fits on the same records, scale and target."""
-    o.own_process("auto", threads)
+    o.own_process(Settings(threads=threads))
     from fastresid.io.write import write_both
     from fastresid.predictions.compare import compare
 
@@ -153,7 +155,7 @@ def npde(
 
     For --column, --labels and --logged, the tables are called observed and simulated.
     """
-    o.own_process(device, threads)
+    o.own_process(Settings(device, threads))
     tables = declare(
         [f"observed={observed}", f"simulated={simulated}"], columns=column, labels=labels, logged=o.listed(logged)
     )
@@ -198,7 +200,7 @@ def vpc(
 
     For --column, --labels and --logged, the first table is called observed, and a lone second one also simulated.
     """
-    o.own_process("auto", threads)
+    o.own_process(Settings(threads=threads))
     from fastresid.io.write import write_both
     from fastresid.predictions.vpc import vpc
 

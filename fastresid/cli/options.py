@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fastresid.errors import FastresidError
+from fastresid.settings import Settings
 
 Records = Annotated[list[str], Argument(help="Parquet, Arrow or CSV files, folders or globs.", show_default=False)]
 Model = Annotated[Path, Option("--model", "-m", metavar="FILE", help="The fitted model, as TOML or JSON.")]
@@ -34,17 +35,18 @@ def listed(values: list[str] | None) -> list[str] | None:
     return None if values is None else [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
-def own_process(device: str, threads: int | None) -> None:
-    """Settings that only the owner of a process may make. They must precede JAX's start."""
+def own_process(settings: Settings) -> Settings:
+    """Applies them as only the owner of a process may, and returns them. This must precede JAX's start."""
     import pyarrow as pa
 
     from fastresid.resources import thread_count
 
-    count = thread_count(threads)
+    count = thread_count(settings.threads)
     pa.set_cpu_count(count)
     os.environ["PJRT_NPROC"] = str(count)
-    if device == "cpu":
+    if settings.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"  # leaves a shared GPU untouched
+    return settings
 
 
 def check_outputs(inputs: Iterable[str | Path | None], output: Path | None, report: Path | None = None) -> None:

@@ -15,6 +15,7 @@ from fastresid.cli import options as o
 from fastresid.cli.glmm import RATIO_NOTE, DfRule, SummaryTargets, warn_of_status
 from fastresid.cli.terminal import print_notes, print_table, say
 from fastresid.errors import FastresidError, FastresidWarning
+from fastresid.settings import Settings
 from fastresid.version import __version__
 
 _LOG_SECONDS = 60
@@ -89,7 +90,7 @@ def study(
     encoding: o.Encoding = None,
 ) -> None:
     """Summarise and check every replicate of a simulation study."""
-    o.own_process("cpu" if scheduler else device, threads)
+    o.own_process(Settings("cpu" if scheduler else device, threads))
     from fastresid.glmm.checks.reading import LEVEL
     from fastresid.studies.overview import split_overview
     from fastresid.studies.study import study
@@ -118,14 +119,14 @@ def study(
 
 def info(device: o.Device = "auto", threads: o.Threads = None) -> None:
     """Print versions, the device, threads and the kernel cache."""
-    o.own_process(device, threads)
+    settings = o.own_process(Settings(device, threads))
     import platform
     from importlib.metadata import version
 
     from fastresid.engine.device.cache import cache_folder
     from fastresid.engine.device.runtime import Runtime
 
-    runtime, folder = Runtime(device, threads), cache_folder()
+    runtime, folder = Runtime(settings), cache_folder()
     lines = {"fastresid": __version__, "python": platform.python_version()}
     lines |= {name: version(name) for name in ("jax", "jaxlib", "numpy", "pyarrow", "scipy")}
     lines |= {"device": f"{runtime.device.platform} ({runtime.device.device_kind})", "threads": str(runtime.threads)}

@@ -54,7 +54,7 @@ def evaluate(
 def sum_up(
     batch: Batch, deviance: dict[str, bool], parts: Sequence[Partition], modes: Modes | None = None
 ) -> dict[str, tuple[list[TargetSums], Invalid]]:
-    """For each target among the keys of `deviance`, its sums over each partition. Without `modes` that is the groups."""
+    """The sums over each partition, for each target that is a key of `deviance`. Only groups need no `modes`."""
     wanted = [Wanted(target, summed_kinds(deviance=has)) for target, has in deviance.items()]
     wanted = [each for each in wanted if batch.n and is_direct(batch.job.model, each.target, "pearson")]
     found = [direct.sums(batch, wanted, own, modes) for own in parts] if wanted else []

@@ -72,7 +72,7 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
     arrays = {
         key: np.broadcast_to(x, shape).ravel() if x.ndim or key in ("y", "eta") else x for key, x in arrays.items()
     }
-    values, invalid = Runtime().over_records(_kind, (model, kind), n, arrays)
+    values, invalid = Runtime(Settings()).over_records(_kind, (model, kind), n, arrays)
     missing = functools.reduce(np.logical_or, map(np.isnan, arrays.values()))
     if invalid is not None and (invalid := invalid & ~missing).any():
         raise FastresidError(f"At eta = {arrays['eta'][invalid][0]:g} the {model.link} link can give an invalid mean.")

@@ -17,6 +17,7 @@ from fastresid.glmm.requests import check_kinds, check_targets, column_name, ref
 from fastresid.glmm.totals import NO_RECORDS
 from fastresid.memory import counting
 from fastresid.model.files import ModelLike
+from fastresid.settings import Settings
 
 R = TypeVar("R")
 DEFAULT_KINDS = ("mean", "response", "pearson")
@@ -48,7 +49,7 @@ def residuals(
 
     Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
     return stream_residuals(job, target, kind, keep, pa.concat_tables)
 
 

@@ -20,6 +20,7 @@ from fastresid.glmm.requests import refuse_clashes, require_distribution, requir
 from fastresid.glmm.residuals import failures, result_columns
 from fastresid.model.files import ModelLike
 from fastresid.resources import memory_limit, whole_number
+from fastresid.settings import Settings
 
 R = TypeVar("R")
 
@@ -45,7 +46,7 @@ def simulate(
     The other arguments are those of `residuals`. The result has the columns that the model reads, but for `modes`,
     so it can be diagnosed in turn, with `by="draw"`.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
 
     def gather(tables: Iterator[pa.Table]) -> pa.Table:
         first = next(tables)

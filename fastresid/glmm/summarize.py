@@ -21,6 +21,7 @@ from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.stages import TargetSums
 from fastresid.model.files import ModelLike
+from fastresid.settings import Settings
 
 DEFAULT_TARGETS = ("conditional", "marginal")
 _OVERFLOW = "overflow: the residuals are too large to square"
@@ -54,7 +55,7 @@ def summarize(
 
     The other arguments are those of `residuals`. `status` is "ok", or says why a row has no result.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
     job = dataclasses.replace(job, ordered="sequential" in names(target))
     if target is not None and "conditional" not in names(target) and not per_cluster:
         job = job.without_modes()
@@ -142,9 +143,9 @@ class Summary:
         tables = []
         for k, factor in enumerate(batch.factors):
             rows, blocks = _ClusterRows(batch, factor, labels), []
-            effects = rows.effects("mode", terms, modes and modes.b[k])
+            effects = rows.effects("mode", terms, modes.b[k] if modes else None)
             if len(batch.factors) == 1:
-                effects |= rows.effects("mode_sd", terms, modes and modes.sd)
+                effects |= rows.effects("mode_sd", terms, modes.sd if modes else None)
             for target, (sums, statuses) in results.items():
                 status = np.where(rows.status == OK, statuses[rows.group], rows.status)
                 own = jax.tree.map(rows.placed, sums[k])

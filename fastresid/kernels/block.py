@@ -18,7 +18,7 @@ from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.posterior import Factor
-from fastresid.kernels.scene import Drawn, Finished, Cargo, Scene
+from fastresid.kernels.scene import Cargo, Drawn, Finished, Scene
 
 
 class Stage(NamedTuple):
@@ -95,7 +95,9 @@ class _Tile:
             lax.dynamic_index_in_dim(cuts, k, keepdims=False, allow_negative_indices=False)
             for k in (number, number + 1)
         )
-        self.first, self.offset, self.count = (axes.unflatten(list(x)) for x in (first, first - cuts[0], after - first))
+        self.first, self.offset, self.count = (
+            jax.tree.unflatten(axes, list(x)) for x in (first, first - cuts[0], after - first)
+        )
 
     def records(self, tree: Any) -> Any:
         return _stretch(tree, self.offset.records, self._recipe.room.records)
@@ -129,7 +131,9 @@ def _run_tile(
     tile, found = _Tile(recipe, extent.cuts, number), []
     strips = None if extent.bounds is None else tile.strips(extent)
     factors = [tile.factor(factor, k) for k, factor in enumerate(factors)]
-    scene = Scene(recipe.family, recipe.link, tile.records(records), tile.count.records, strips, factors, hoist=recipe.hoist)
+    scene = Scene(
+        recipe.family, recipe.link, tile.records(records), tile.count.records, strips, factors, hoist=recipe.hoist
+    )
     unsound = jnp.bool_(False) if isinstance(records.d.y, Drawn) else _unsound(scene, extent.limits)
     if recipe.solver is not None:
         found = modes.solve(recipe.solver, scene.posterior(), give_up=unsound)

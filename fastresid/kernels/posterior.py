@@ -241,10 +241,10 @@ class CanonicalPosterior(Posterior):
         return [self._sd * (self._total - mean) - u[0]], [(1 + self._sd * self._sd * variance)[None, None]], None
 
     def guess(self) -> Effects:
-        """A start from a few plain Newton steps in float32. Any start leads to the one mode, so they need no control."""
-        odds, trials, total, sd = (
-            None if x is None else segments.apart(once(x.astype(jnp.float32)), self.never)
-            for x in (self._odds, self._trials, self._total, self._sd)
+        """From a few plain Newton steps in float32. Any start leads to the one mode, so they need no control."""
+        odds, trials, total, sd = jax.tree.map(
+            lambda x: segments.apart(once(x.astype(jnp.float32)), self.never),
+            (self._odds, self._trials, self._total, self._sd),
         )
         precision = 1 / (sd * sd)
 

@@ -29,6 +29,7 @@ from fastresid.predictions.reading.repeats import refuse_hidden_endpoints
 from fastresid.predictions.simulations import MAX_REPLICATES, Simulations
 from fastresid.predictions.tables import beside
 from fastresid.resources import memory_limit, whole_number
+from fastresid.settings import Settings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,7 +74,7 @@ def npde(
 
     A subject whose simulated covariance is singular gets null NPDE and a `status`, and is named in a warning.
     """
-    seed, runtime = whole_number("seed", seed, 0, 2**63 - 1), Runtime(device, threads)
+    seed, runtime = whole_number("seed", seed, 0, 2**63 - 1), Runtime(Settings(device, threads))
     records, limits = read_observed(observed, censored=censored, lloq=lloq, encoding=encoding)
     subjects = _subjects(records)
     refuse_hidden_endpoints([records], endpoint_columns([records]))

@@ -22,6 +22,7 @@ from fastresid.glmm.checks.check import Checker
 from fastresid.glmm.summarize import Summary
 from fastresid.io.sources import FileSource
 from fastresid.model.glmm import GLMM
+from fastresid.settings import Settings
 from fastresid.studies.isolation import isolated
 from fastresid.studies.levels import References, joined, references_of
 from fastresid.studies.repeats import written_twice
@@ -49,7 +50,7 @@ class Plan:
     def verbs(self, path: Path, estimates: Estimates | None, runtime: Runtime) -> tuple[Summary, Checker]:
         source = FileSource([path], self.encoding)
         job = Job(source, self.model, self.by, estimates, runtime, self.seed, cuts=("groups", "nowhere"), lenient=True)
-        checker = Checker(job, self.covariates, self.draws, self.known, listed=0)
+        checker = Checker(job, self.covariates, draws=self.draws, known=self.known, listed=0)
         return Summary(checker.job, self.target, self.df_rule), checker
 
 
@@ -105,12 +106,13 @@ def digest_of(path: Path) -> str:
 
 def _singular(batch: Batch) -> np.ndarray:
     """Whether some direction of each group's random effects has next to no variance."""
-    scale, least = batch.data.parameters.get("sigma"), np.full(len(batch.status), np.inf)
+    least = np.full(len(batch.status), np.inf)
     for factor in batch.factors:
         least = np.minimum(
             least, np.linalg.svd(np.nan_to_num(factor.root, posinf=0, neginf=0), compute_uv=False)[:, -1]
         )
     if batch.job.model.link == "identity" and batch.job.model.family == "gaussian":  # effects share the outcome's units
+        scale = batch.data.parameters["sigma"]
         return least < _SINGULAR * (batch.by_group(scale[batch.groups.first]) if scale.ndim else scale)
     return least < _SINGULAR
 
@@ -123,8 +125,8 @@ def _analyse(summary: Summary, checker: Checker, batch: Batch) -> _Results:
     return _Results(table, checks, references_of(batch))
 
 
-def compute(plan: Plan, estimates: Estimates | None, path: Path, device: str | None, threads: int | None) -> Part:
-    runtime, stamp, digest = Runtime(device, threads), [], ""
+def compute(plan: Plan, estimates: Estimates | None, path: Path, settings: Settings) -> Part:
+    runtime, stamp, digest = Runtime(settings), [], ""
     levels: Levels = {}
     done: list[_Results] = []
 

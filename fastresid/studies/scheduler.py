@@ -10,6 +10,7 @@ from typing import Any
 
 from fastresid.engine.binding.estimates import Estimates
 from fastresid.errors import FastresidError
+from fastresid.settings import Settings
 from fastresid.studies.parts import Part, Plan
 from fastresid.studies.workers import Parts
 from fastresid.version import __version__
@@ -69,9 +70,7 @@ def _gather(client: Any, job: bytes, files: list[Path]) -> Parts:
             client.cancel(list(futures))
 
 
-def on_dask(
-    plan: Plan, estimates: Estimates | None, files: list[Path], device: Any, threads: int | None, client: Any
-) -> Parts:
+def on_dask(plan: Plan, estimates: Estimates | None, files: list[Path], settings: Settings, client: Any) -> Parts:
     """`client` is a Dask client or a scheduler's address. Each task reads its own file, by default on one thread."""
     try:
         import distributed
@@ -84,7 +83,8 @@ def on_dask(
             except (OSError, ValueError) as error:
                 raise FastresidError(f"Cannot reach the scheduler at {client}: {error}") from None
         try:
-            yield from _gather(client, pickle.dumps((plan, estimates, device, threads or 1)), files)
+            job = plan, estimates, settings._replace(threads=settings.threads or 1)
+            yield from _gather(client, pickle.dumps(job), files)
         except Exception as error:
             # A client without its scheduler raises errors of many kinds.
             lost = isinstance(error, CancelledError | OSError) or client.status != "running"

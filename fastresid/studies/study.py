@@ -22,6 +22,7 @@ from fastresid.io.sources import is_path
 from fastresid.io.values.columns import require_column
 from fastresid.model.files import ModelLike, as_model
 from fastresid.resources import whole_number
+from fastresid.settings import Settings
 from fastresid.studies import accounts, workers
 from fastresid.studies.figures import write_study_report
 from fastresid.studies.folder import Folder, owns
@@ -95,13 +96,14 @@ def study(
     table = read_estimates(estimates, plan.model, groups, encoding, accounts.FIT_COLUMNS)
     if table is not None:
         accounts.refuse_unclear_fits(table)
-    _refuse_if_no_file_fits(plan, table, everything, Runtime("cpu" if client else device, threads))
+    settings = Settings(device, threads, encoding)
+    _refuse_if_no_file_fits(plan, table, everything, Runtime(settings._replace(device="cpu") if client else settings))
 
     folder = Folder(Path(output), plan, table)
     parts = {file: part for file in files if (part := folder.load(file))}
     todo, report = [file for file in files if file not in parts], progress or (lambda *_: None)
     report(len(parts), len(files))
-    job = (plan, table, todo, device, threads)
+    job = (plan, table, todo, settings)
     with contextlib.closing(workers.locally(*job) if client is None else on_dask(*job, client)) as computed:
         for file, part in computed:
             folder.save(file, part)

@@ -5,10 +5,10 @@ import functools
 import pickle
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 from fastresid.engine.binding.estimates import Estimates
 from fastresid.engine.device.runtime import Runtime
+from fastresid.settings import Settings
 from fastresid.studies.parts import Part, Plan, compute
 
 Parts = Generator[tuple[Path, Part], None, None]
@@ -21,28 +21,28 @@ def _is_large(file: Path) -> bool:
     return False
 
 
-def _attempt(plan: Plan, estimates: Estimates | None, file: Path, device: Any, threads: int | None) -> Part:
+def _attempt(plan: Plan, estimates: Estimates | None, file: Path, settings: Settings) -> Part:
     try:
-        return compute(plan, estimates, file, device, threads)
+        return compute(plan, estimates, file, settings)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):  # XLA's word for it
             raise
     return Part.failure(f"Memory ran out on {file}. Run the study again with more memory or fewer threads.")
 
 
-def locally(plan: Plan, estimates: Estimates | None, files: list[Path], device: Any, threads: int | None) -> Parts:
+def locally(plan: Plan, estimates: Estimates | None, files: list[Path], settings: Settings) -> Parts:
     def work(file: Path) -> tuple[Path, Part]:
-        return file, _attempt(plan, estimates, file, device, threads)
+        return file, _attempt(plan, estimates, file, settings)
 
-    yield from Runtime(device, threads).stream(work, files, lambda file: len(files) == 1 or _is_large(file))
+    yield from Runtime(settings).stream(work, files, lambda file: len(files) == 1 or _is_large(file))
 
 
 @functools.lru_cache(1)
-def _unpacked(job: bytes) -> tuple[Plan, Estimates | None, Any, int]:
+def _unpacked(job: bytes) -> tuple[Plan, Estimates | None, Settings]:
     """Once on each worker, so that its tasks share the index of the estimates."""
     return pickle.loads(job)
 
 
 def on_worker(job: bytes, file: str) -> Part:
-    plan, estimates, device, threads = _unpacked(job)
-    return _attempt(plan, estimates, Path(file), device, threads)
+    plan, estimates, settings = _unpacked(job)
+    return _attempt(plan, estimates, Path(file), settings)

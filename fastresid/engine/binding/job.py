@@ -15,6 +15,7 @@ from fastresid.kernels.links import LINKS, Link
 from fastresid.model.files import ModelLike, as_model
 from fastresid.model.glmm import GLMM
 from fastresid.resources import whole_number
+from fastresid.settings import Settings
 
 
 def group_parameters(model: GLMM) -> list[str]:
@@ -60,20 +61,24 @@ class Job:
     def open(
         records: Any,
         model: ModelLike,
+        settings: Settings,
+        *,
         by: str | Sequence[str] | None = None,
         estimates: Any = None,
-        device: Any = None,
-        threads: int | None = None,
-        encoding: str | None = None,
         seed: int = 0,
-        **unknown: Any,
     ) -> "Job":
-        for option in unknown:
-            choose("option", option, ("by", "estimates", "seed", "device", "threads", "encoding"))
         model, groups = as_model(model), names(by)
-        source = open_source(records, encoding=encoding, as_records=True)
-        table, seed = read_estimates(estimates, model, groups, encoding), whole_number("seed", seed, 0, 2**64 - 1)
-        return Job(source, model, groups, table, Runtime(device, threads), seed)
+        source = open_source(records, encoding=settings.encoding, as_records=True)
+        table = read_estimates(estimates, model, groups, settings.encoding)
+        return Job(source, model, groups, table, Runtime(settings), whole_number("seed", seed, 0, 2**64 - 1))
+
+    @staticmethod
+    def from_keywords(records: Any, model: ModelLike, keywords: dict[str, Any]) -> "Job":
+        """For a public function that passes on its user's keywords unseen."""
+        for keyword in keywords:
+            choose("option", keyword, ("by", "estimates", "seed", *Settings._fields))
+        own = {keyword: value for keyword, value in keywords.items() if keyword not in Settings._fields}
+        return Job.open(records, model, Settings(*map(keywords.get, Settings._fields)), **own)
 
     @property
     def family(self) -> Family:

@@ -95,7 +95,7 @@ def _store(path: Path, kernel: Any) -> None:
 
 
 def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any, *, donate: bool) -> Any:
-    """`function(*static, *args)` compiled for the shapes of `args`. It may `donate` the first. Call it with float64 enabled."""
+    """`function(*static, *args)` compiled for their shapes, in float64 if that is enabled. It may `donate` args[0]."""
     leaves, tree = jax.tree.flatten(args)
     key = (function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device, donate)
     if kernel := _compiled.get(key):
@@ -111,7 +111,9 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
             if not kernel:
                 options = _CPU_OPTIONS if device.platform == "cpu" else {}
                 with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                    lowered = jax.jit(functools.partial(function, *static), donate_argnums=(0,) if donate else ()).lower(*args)
+                    lowered = jax.jit(
+                        functools.partial(function, *static), donate_argnums=(0,) if donate else ()
+                    ).lower(*args)
                 kernel = lowered.compile(options)
                 # A call into LAPACK needs set-up that only tracing does: loaded elsewhere, it would crash.
                 if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):

@@ -14,6 +14,7 @@ from fastresid.errors import FastresidError, choose
 from fastresid.kernels.numerics.segments import tiled
 from fastresid.memory import pooled
 from fastresid.resources import allowed_cpus, thread_count
+from fastresid.settings import Settings
 from fastresid.threads import in_threads
 
 T = TypeVar("T")
@@ -48,8 +49,8 @@ class Runtime:
     threads: int
     block: int
 
-    def __init__(self, device: Any = None, threads: int | None = None) -> None:
-        self.threads = thread_count(threads)
+    def __init__(self, settings: Settings) -> None:
+        device, self.threads = settings.device, thread_count(settings.threads)
         # Read when the back end starts. Unless told, JAX reserves three quarters of a shared GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if device is None or isinstance(device, str):
@@ -88,7 +89,12 @@ class Runtime:
         return self.fetch(self.start(kernel, static, *args))
 
     def stream(
-        self, work: Callable[[T], R], items: Iterable[T], alone: Callable[[T], bool] | None = None, brief: bool = False
+        self,
+        work: Callable[[T], R],
+        items: Iterable[T],
+        alone: Callable[[T], bool] | None = None,
+        *,
+        brief: bool = False,
     ) -> Iterator[R]:
         """Between `brief` kernels, and during transfers, a thread waits so often that one more is worth its memory."""
         has_every_cpu = 1 < self.threads == allowed_cpus()  # else one more could take a neighbour's

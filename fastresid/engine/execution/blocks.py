@@ -16,7 +16,7 @@ from fastresid.kernels.block import Extent, Recipe, Stage
 from fastresid.kernels.modes import Found, Solver
 from fastresid.kernels.numerics.segments import combined
 from fastresid.kernels.posterior import Factor
-from fastresid.kernels.scene import Finished, Cargo
+from fastresid.kernels.scene import Cargo, Finished
 from fastresid.memory import pooled
 
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
@@ -128,7 +128,9 @@ def _send(
     job, limits = load.job, np.array(load.limits)
     extent = Extent(block.cuts, limits) if layout is None else Extent(block.cuts, limits, *layout.strips(block))
     width = 0 if layout is None else layout.width
-    recipe = Recipe(job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last and last.stage)
+    recipe = Recipe(
+        job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last.stage if last else None
+    )
     spent = last.spent(block) if isinstance(last, Columns) else None
     arguments = extent, block.take(load.records), factors, last and last.inputs(block)
     on_device = job.runtime.start(kernel.run, (recipe,), spent, *arguments, donate=True)

@@ -155,7 +155,7 @@ class Layout:
 
         A unit too large for a tile gets a block that is one large tile, and larger than usual if need be.
         """
-        views = [memoryview(edge) for edge in edges]  # far quicker to search than arrays are
+        views = [edge.data for edge in edges]  # memory views are far quicker to search than arrays are
         # A strip is read whole, even past the last record. With several factors, padding needs a unit of its own.
         spare = [self.width, 0, 0, int(len(self.factors) > 1), *[0] * (len(self.factors) - 1)]
 

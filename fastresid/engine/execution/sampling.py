@@ -13,7 +13,7 @@ from fastresid.io.values.partition import Partition
 from fastresid.kernels import draws, stages
 from fastresid.kernels.block import Stage
 from fastresid.kernels.families.base import Data
-from fastresid.kernels.scene import Drawn, Cargo
+from fastresid.kernels.scene import Cargo, Drawn
 
 MAX_DRAWS = 1_000_000
 _ATTEMPTS = 200  # at effects that give valid means

@@ -14,7 +14,7 @@ from fastresid.io.values.partition import Partition
 from fastresid.kernels.links import UNIT
 from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import Frame, Record
-from fastresid.kernels.scene import Records
+from fastresid.kernels.scene import Cargo
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
 _HEAVY = 1.6
@@ -43,7 +43,7 @@ def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]
         )
         d, eta, z = per_record(lambda x, rows=rows: x[rows], records[:3])  # type: ignore[misc]
         parts = Partition(bounds_of(sizes[chosen]))
-        load = Load(job, Records(d, eta), job.link.uses_exp and bool(np.abs(eta).max() < HOIST_LIMIT))
+        load = Load(job, Cargo(d, eta), job.link.uses_exp and bool(np.abs(eta).max() < HOIST_LIMIT))
         (found,), _ = highest_modes(load, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, curvature=True)
         # A poor centre costs only another attempt, since the quadrature checks itself.
         usable = np.isfinite(found.covariance).all(axis=(0, 1)) & np.isfinite(found.u).all(axis=0)

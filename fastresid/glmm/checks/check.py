@@ -28,6 +28,7 @@ from fastresid.glmm.requests import lacks_held_out, refuse_clashes, require_dist
 from fastresid.glmm.totals import SKIPPED, Totals, failed_groups, long_table, merge, other_parameters
 from fastresid.model.files import ModelLike
 from fastresid.resources import whole_number
+from fastresid.settings import Settings
 
 DEFAULT_DRAWS = 250
 _OVERFLOW = "overflow: the statistic is too large to compute"
@@ -58,7 +59,7 @@ def check(
 
     The other arguments are those of `residuals`. `status` is "ok", starts with "skipped", or says why a group failed.
     """
-    job = Job.open(records, model, by, estimates, device, threads, encoding, seed)
+    job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
     return Checker(job, covariates, draws=draws, known=known, only=only).run().table
 
 
@@ -69,7 +70,7 @@ def outliers(
 
     `options` are by, estimates, seed, device, threads and encoding. Groups that failed are named in a warning.
     """
-    job = Job.open(records, model, **options)
+    job = Job.from_keywords(records, model, options)
     table, listed = Checker(job, covariates, draws=0, only="outliers", listed=None).run()
     if reasons := failed_groups(table, job.by):
         warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=2)
@@ -92,7 +93,7 @@ class _Examined(NamedTuple):
 
 
 def _checks(job: Job, only: list[str], *, known: bool) -> list[Check]:
-    model, fitted = job.model, None if known else next(iter(job.model.parameters), None)
+    model, fitted = job.model, None if known else next(iter(dict(job.model.parameters)), None)
     checks = [Dispersion(fitted), Uniformity(), Zeros(job), Outliers(), Trend(None), *map(Trend, job.covariates)]
     if model.random:
         checks += map(Slope, job.covariates)
@@ -175,7 +176,8 @@ class Checker:
 
     def _verdicts(self, totals: Totals, findings: list[Findings], *, exact: bool) -> dict[str, Verdict]:
         least = 1 + other_parameters(self.job.model)  # without n_fixed, an intercept is all that is sure
-        parameters, verdicts = np.asarray(0 if self.known else totals.constants.get("parameters", least)), {}
+        parameters = np.asarray(0 if self.known else totals.constants.get("parameters", least))
+        verdicts: dict[str, Verdict] = {}
         for each in findings:
             verdicts |= each.verdicts(parameters, exact=exact and each.checks is self._of_records)
         return verdicts

@@ -100,9 +100,7 @@ def _pooled(checker: Checker, *, exact: bool) -> Displays:
         tallies: dict[Any, np.ndarray] = {}
         batch = dataclasses.replace(batch, status=batch.status.copy())  # simulated data fail no group
         if not exact:
-            tallies["quantile"] = sketch(
-                lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS)
-            )
+            tallies["quantile"] = sketch(lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS))
         if job.family.discrete and not binary:
             lots = map(sampling.NewClusters(batch, "checking").outcomes, sampling.lots(DRAWS, batch.n, job.runtime))
             cells = (

@@ -63,7 +63,9 @@ def qq(found: Displays) -> Figure:
 
 @styled
 def quantiles(found: Displays) -> Figure:
-    found.numbers(*(["quantile"] if found.covariates else ["quantile", "fitted"]))  # refuses if there is nothing to draw
+    found.numbers(
+        *(["quantile"] if found.covariates else ["quantile", "fitted"])
+    )  # refuses if there is nothing to draw
     z = as_numbers(found.columns["quantile"])[0]
     fitted = {f"{found.fitted_target.capitalize()} mean": found.columns["fitted"]} if "fitted" in found.columns else {}
     against, ylim = fitted | found.covariates, limits([z], symmetric=True)
@@ -176,7 +178,7 @@ def draw_table(
         )
     if target is not None:
         raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
-    job = Job.open(table, model, **options)
+    job = Job.from_keywords(table, model, options)
     found = displays.from_model(Checker(job, x, draws=0))
     if not len(found.columns.get("quantile", ())):
         raise FastresidError("No group has results to plot. `check` says why.")

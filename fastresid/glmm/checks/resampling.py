@@ -126,7 +126,7 @@ class _Reducer:
         return jax.tree.map(lambda x: self._batch.by_group(x.reshape(-1, self._batch.groups.count)), last.totals())
 
     def of_residuals(self, found: Residuals) -> list[Any]:
-        totals, times = iter([]), len(found.z)
+        totals, times = iter(list[Any]()), len(found.z)
         if self._inputs:
             load, last = load_of(self._batch), self._last(_Inputs(known=jax.tree.map(np.ravel, found)), times)
             finish(load._replace(records=sampling.repeated(load.records, times)), last)

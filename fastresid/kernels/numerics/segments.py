@@ -66,7 +66,7 @@ class Strips:
         return combined(lambda _: next(totals), lambda x: largest(x, self.owners, self._clusters), tree)
 
     def of_records(self, count: int) -> Array:
-        """Each record's cluster. Of the windows that cover a record, its own strip's is the last, and so the largest."""
+        """Each record's cluster. Of the windows that cover a record, its own strip's is the last and largest."""
         numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
         windows = jnp.broadcast_to(self.owners[:, None], (len(self.owners), self._width))
         return lax.scatter_max(
