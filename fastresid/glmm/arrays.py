@@ -16,6 +16,7 @@ from fastresid.kernels.families.domains import FINITE, NOT_NEGATIVE, POSITIVE
 from fastresid.kernels.links import LINKS
 from fastresid.kernels.residuals import Predictor, residuals
 from fastresid.model.glmm import GLMM
+from fastresid.settings import Settings
 
 
 def marginal_mean(eta: Any, sd: Any, link: str = "logit") -> Any:
