@@ -28,7 +28,8 @@ FAMILIES = {
 
 def distribution(model, eta, n=1):
     """The SciPy distribution of outcomes at a predictor, without zero inflation."""
-    mu, s = INVERSE[model.link](eta), model.scale
+    mu = INVERSE[model.link](eta)
+    (s,) = [value for _, value in model.parameters] or [None]
     n = n if model.trials else 1
     return {
         "gaussian": lambda: stats.norm(mu, s),

@@ -5,7 +5,7 @@ import oracle
 import pytest
 from numpy.testing import assert_allclose
 
-from fastresid.kernels.families import FAMILIES, Data
+from fastresid.kernels.families.base import Data
 from fastresid.kernels.links import LINKS
 from fastresid.kernels.numerics import elementary, special
 
@@ -61,10 +61,8 @@ def test_normal_tails():
 def test_log_densities(name):
     model = oracle.model_of(name)
     data = oracle.simulated(model, [200])
-    d, family = Data(data["y"], data["n"] * 1.0 if model.trials else None, model.scale), FAMILIES[name]
-    got = jax.jit(lambda d, eta: family.log_ratio(LINKS[model.link].mean(eta), d) + family.log_constant(d))(
-        d, data["eta"]
-    )
+    d = Data(data["y"], dict(model.distribution_parameters), data["n"] * 1.0 if model.trials else None)
+    got = jax.jit(lambda d, eta: model.distribution.log_density(LINKS[model.link].mean(eta), d))(d, data["eta"])
     assert_allclose(got, oracle.log_density(model, data["y"], data["eta"], data["n"]), rtol=1e-11, atol=1e-12)
 
 
