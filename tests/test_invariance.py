@@ -80,7 +80,7 @@ def test_row_order_and_labels(sizes, seed, kind):
 
 def test_ordered_input_streams_in_bounded_batches(monkeypatch):
     seen, bind = [], stream.bind
-    monkeypatch.setattr(stream, "bind", lambda job, table, start: seen.append(len(table)) or bind(job, table, start))
+    monkeypatch.setattr(stream, "bind", lambda *piece, **how: seen.append(len(piece[1])) or bind(*piece, **how))
     data = oracle.simulated(MODEL, [20] * 200)
     for by in (None, "rep"):
         seen.clear()

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import fastresid as fr
-from fastresid.engine import targets
+from fastresid.engine.execution import direct
 
 TAILS = {
     "logit": (lambda x: 1 / (1 + mp.exp(-x)), lambda x: 1 / (1 + mp.exp(x))),
@@ -82,14 +82,14 @@ def test_both_tails_and_the_variance_over_the_whole_range(link):
 
 @pytest.mark.parametrize("link", TAILS)
 def test_many_records_with_one_sd_are_interpolated_as_accurately(link, monkeypatch):
-    used, table = [], targets._table
-    monkeypatch.setattr(targets, "_table", lambda *job: used.append(table(*job)) or used[-1])
+    used, prepared = [], direct._prepared
+    monkeypatch.setattr(direct, "_prepared", lambda *job: used.append(prepared(*job)) or used[-1])
     for sd, low, high, inside in [(0, -5, 2, 1), (0.3, -5, 2, 1), (1, -7, 4, 1), (4, -20, 20, 1), (1, -30, 6, 0)]:
         eta = np.random.default_rng(0).uniform(low, high, 300_000)
         data = {"g": np.arange(len(eta)), "eta": eta, "y": np.full(len(eta), 1000), "n": np.full(len(eta), 1000)}
         model = fr.GLMM("binomial", "y", "eta", [fr.RandomEffect("g", sd=sd)], link=link, trials="n")
         got = fr.residuals(data, model, "marginal", ["mean", "response", "variance"])[:150]
-        assert (used[-1] is not None) == inside
+        assert (used[-1][1].approximation is not None) == (inside or link == "logit")  # its ratio holds everywhere
         for column, expected in zip(got.columns[-3:], dense_moments(link, eta[:150], [sd or 1e-9] * 150), strict=True):
             assert_allclose(column, expected, rtol=0, atol=1e-10)
             assert_allclose(column, expected, rtol=1e-6, atol=1e-280)

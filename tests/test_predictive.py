@@ -19,9 +19,7 @@ KINDS = ["mean", "variance", "quantile"]
 @pytest.fixture
 def v(monkeypatch):
     """Fixes where in its step a discrete outcome falls, so that the residual has one right value."""
-    monkeypatch.setattr(keys.Keys, "uniforms", lambda self, purpose: np.full(self.batch_size, 0.3))
-    start = keys.Keys.__init__
-    monkeypatch.setattr(keys.Keys, "__init__", lambda self, b: start(self, b) or setattr(self, "batch_size", b.n))
+    monkeypatch.setattr(keys.Keys, "uniforms", lambda self, purpose: np.full(len(self.records(purpose)), 0.3))
     return 0.3
 
 

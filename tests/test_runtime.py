@@ -154,7 +154,7 @@ def test_each_version_of_the_platform_has_its_own_kernels(monkeypatch, tmp_path)
 
     monkeypatch.setenv("FASTRESID_CACHE", str(tmp_path))
     for version in ("cuda 12090", "cuda 13000", "cuda 12090"):
-        cache.compiled(jax.lax.neg, (), (np.float32(1),), Device(version))
+        cache.compiled(jax.lax.neg, (), (np.float32(1),), Device(version), donate=False)
     assert len(list((tmp_path / "kernels").iterdir())) == 2
 
 

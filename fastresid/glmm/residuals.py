@@ -90,7 +90,7 @@ def stream_residuals(
 def result_columns(batch: Batch, results: dict[str, np.ndarray]) -> dict[str, pa.Array]:
     """Results over the batch's rows: null where a record was not used or its group failed. Leading axes are stacked."""
     n, present = len(batch.table), None
-    if batch.rows is not None or np.any(batch.status != OK):
+    if batch.rows is not None or (batch.status != OK).any():
         present = np.zeros(n, bool)
         present[slice(None) if batch.rows is None else batch.rows] = batch.groups.spread(batch.status[batch.live] == OK)
 
@@ -114,10 +114,10 @@ def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
 
 def failures(batch: Batch) -> dict[str, str]:
     """By group. A batch with part of a group reports it even if all is well, since another part may have no records."""
-    empty = (batch.status == OK) & (batch.n_missing == batch.all_groups.sizes)
-    status = np.where(empty, NO_RECORDS, batch.status)
-    reported = (status != OK) | bool(batch.before or batch.unfinished)
-    return {batch.name(group): status[group] for group in np.flatnonzero(reported).tolist()}
+    empty = batch.n_missing == batch.all_groups.sizes
+    (reported,) = ((batch.status != OK) | empty | batch.partial).nonzero()
+    statuses = {group: batch.status[group] for group in reported.tolist()}
+    return {batch.name(k): NO_RECORDS if status == OK and empty[k] else status for k, status in statuses.items()}
 
 
 def warn_of_failures(pieces: Iterator[tuple[pa.Table, dict[str, str]]]) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """Terms of a linear predictor: `1`, `column`, `column[level]`, and their products joined by `:`."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -23,16 +24,21 @@ Term = tuple[Variable, ...]  # empty for the intercept
 
 def parse_term(text: object) -> Term:
     text = "1" if text == 1 else text
-    refusal = FastresidError(
-        f"Cannot read the term {str(text)[:80]!r}. Write 1, a column, column[level], or a product joined by ':'."
-    )
-    if not isinstance(text, str) or not 0 < len(text.strip()) <= _MAX_LENGTH:
-        raise refusal
+    term = _parsed(text) if isinstance(text, str) and 0 < len(text.strip()) <= _MAX_LENGTH else None
+    if term is None:
+        raise FastresidError(
+            f"Cannot read the term {str(text)[:80]!r}. Write 1, a column, column[level], or a product joined by ':'."
+        )
+    return term
+
+
+@functools.lru_cache(1024)
+def _parsed(text: str) -> Term | None:
     variables, position = [], 0
     while position < len(text):
         match = _VARIABLE.match(text, position)
         if not match or not match[1].strip():
-            raise refusal
+            return None
         variables.append(Variable(match[1].strip(), match[2]))
         position = match.end()
     return tuple(variable for variable in variables if variable.level is not None or variable.column not in _INTERCEPTS)

@@ -14,6 +14,7 @@ from fastresid.engine.binding.parameters import Parameters
 from fastresid.engine.binding.times import read_times
 from fastresid.engine.device.runtime import per_record
 from fastresid.errors import FastresidError
+from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import clean_labels, stray_labels
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.families.base import Data
@@ -80,8 +81,9 @@ def bind(job: Job, table: pa.Table, start: int, *, trusting: bool = False) -> Ba
     """If `trusting`, outcomes and predictors go unread, and whoever finds a fault in them raises Unsound."""
     batch = _bind(job, Cells(table, trusting=trusting), start)
     for factor in batch.factors:
-        for name in factor.columns.column_names:
-            _reject_stray_labels(batch, factor, name)
+        for field in factor.columns.schema:
+            if not is_number(field.type):
+                _reject_stray_labels(batch, factor, field.name)
     return batch
 
 
@@ -113,12 +115,12 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     if betas and not np.isfinite(eta.sum()):
         overflow = ~np.isfinite(eta) & groups.spread(status == OK)
         cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
-    if cells.trusting and (cells.faults or cells.missing is not None or np.any(status != OK)):
+    if cells.trusting and (cells.faults or cells.missing is not None or (status != OK).any()):
         raise Unsound  # which rows are to blame depends on the values that were not read
     _report(job, cells, groups, status, start)
 
     unused = cells.missing
-    if np.any(status != OK):
+    if (status != OK).any():
         unused = groups.spread(status != OK) | (False if unused is None else unused)
     rows, used, live = None, groups, np.arange(groups.count)
     if unused is not None and unused.any():
@@ -140,22 +142,22 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     n_missing = np.zeros(groups.count) if cells.missing is None else groups.sum(cells.missing)
     counts = {key: np.broadcast_to(values, groups.count) for key, values in counts.items()}
     return Batch(
-        job,
-        table,
-        start,
-        groups,
-        labels,
-        status,
-        n_missing,
-        counts,
-        design.levels,
-        rows,
-        used,
-        live,
-        data,
-        eta,
-        factors,
-        covariates,
-        times,
+        job=job,
+        table=table,
+        start=start,
+        all_groups=groups,
+        labels=labels,
+        status=status,
+        n_missing=n_missing,
+        counts=counts,
+        levels=design.levels,
+        rows=rows,
+        groups=used,
+        live=live,
+        data=data,
+        eta=eta,
+        factors=factors,
+        covariates=covariates,
+        times=times,
         trusted=cells.trusting,
     )

@@ -65,6 +65,8 @@ class Parameters:
         """Of the block's covariance: (sets, terms, terms), with one set or one for each group."""
         q = len(block.terms)
         values = [self.per_group(sd, "an sd", NOT_NEGATIVE) for sd in block.sd]
+        if q == 1:
+            return values[0].reshape(-1, 1, 1)
         values += [self._values(value) for value in block.correlation or [0.0] * (q * (q - 1) // 2)]
         table = np.column_stack(np.broadcast_arrays(*values))
         root, possible = covariance_root(table[:, :q], table[:, q:])

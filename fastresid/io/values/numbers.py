@@ -42,7 +42,9 @@ def as_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray | None]:
     """
     column = decoded(column)
     kind = column.type
-    if is_number(kind) and not column.null_count and (kind != pa.float64() or column.num_chunks != 1):
+    if is_number(kind) and not column.null_count:
+        if pa.types.is_float64(kind) and column.num_chunks == 1:
+            return column.chunk(0).to_numpy(), None
         out = pooled(len(column))
         np.concatenate([out[:0], *(chunk.to_numpy() for chunk in column.chunks)], out=out)
         return out, None

@@ -12,11 +12,17 @@ from fastresid.io.values.columns import decoded
 from fastresid.memory import pooled
 from fastresid.threads import in_chunks
 
+_SHORT = 4096  # values, below which a call into Arrow costs more than it saves
+
 
 def flat(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _integers(array: pa.Array) -> np.ndarray | None:
+    return array.to_numpy() if pa.types.is_integer(array.type) and not array.null_count else None
 
 
 def changes(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
@@ -25,8 +31,7 @@ def changes(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
     array = array.indices if pa.types.is_dictionary(array.type) else array
     if pa.types.is_null(array.type):
         return np.zeros(max(len(array) - 1, 0), bool)
-    if pa.types.is_integer(array.type) and not array.null_count:
-        values = array.to_numpy()
+    if (values := _integers(array)) is not None:
         return values[1:] != values[:-1]
     after, before = array[1:], array[:-1]
     differs = pc.not_equal(after, before)
@@ -41,8 +46,7 @@ def _encode(labels: pa.Array) -> tuple[np.ndarray, int]:
         codes, bound = _encode(labels.dictionary)
         return codes[labels.indices.to_numpy()], bound
     labels = decoded(labels)
-    if pa.types.is_integer(labels.type) and not labels.null_count:
-        values = labels.to_numpy()
+    if (values := _integers(labels)) is not None:
         low, high = int(values.min()), int(values.max())
         if high - low <= 4 * len(values) and high < 2**63:  # dense integers need no hashing
             return np.subtract(values, low, dtype=np.int64, casting="unsafe"), high - low + 1
@@ -50,6 +54,10 @@ def _encode(labels: pa.Array) -> tuple[np.ndarray, int]:
         labels = pc.add(labels, 0.0)  # -0 and 0 are one label
     encoded = pc.dictionary_encode(labels, null_encoding="encode")
     return encoded.indices.fill_null(0).to_numpy().astype(np.int64), max(len(encoded.dictionary), 1)
+
+
+def _rises(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all())
 
 
 def gathered(values: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -66,6 +74,8 @@ def run_numbers(bounds: np.ndarray, length: int) -> np.ndarray:
     """
     ends = bounds[1:].astype(np.int32)
     ends[-1] = length
+    if length < _SHORT:
+        return np.arange(len(ends), dtype=np.int32).repeat(ends - bounds[:-1])
     children = [pa.array(ends), pa.array(np.arange(len(ends), dtype=np.int32))]
     kind = pa.run_end_encoded(pa.int32(), pa.int32())
     return pc.run_end_decode(pa.RunEndEncodedArray.from_buffers(kind, length, [None], 0, 0, children)).to_numpy()
@@ -106,12 +116,14 @@ class Partition:
         if not columns or not n:
             return within or Partition(np.array([0, n] if n else [0]))
         columns = [flat(column) for column in columns]
-        edge = np.ones(n + 1, bool)
-        edge[1:n] = functools.reduce(np.logical_or, map(changes, columns))
+        edge = np.empty(n + 1, bool)
+        edge[1:n], edge[::n] = functools.reduce(np.logical_or, map(changes, columns)), True
         if within is not None:
             edge[within._bounds] = True
-        bounds = np.flatnonzero(edge)
+        (bounds,) = edge.nonzero()
         heads, runs = bounds[:-1], len(bounds) - 1
+        if (values := _integers(columns[0])) is not None and _rises(values.take(heads)):
+            return Partition(bounds)
         parts = [_encode(column if runs == n else column.take(heads)) for column in columns]
         if within is not None and within.count > 1:
             parts.insert(0, (within.codes[heads].astype(np.int64), within.count))
@@ -120,7 +132,7 @@ class Partition:
             codes, bound = codes * size + more, bound * size
             if bound > 4 * runs:
                 codes, bound = _encode(pa.array(codes))
-        if np.all(codes[1:] > codes[:-1]):
+        if _rises(codes):
             return Partition(bounds)
         first = np.full(bound, runs, np.int32)
         first[codes[::-1]] = np.arange(runs - 1, -1, -1, dtype=np.int32)  # the last write wins
@@ -133,7 +145,7 @@ class Partition:
 
     @functools.cached_property
     def _run_sizes(self) -> np.ndarray:
-        return np.diff(self._bounds)
+        return self._bounds[1:] - self._bounds[:-1]
 
     @functools.cached_property
     def codes(self) -> np.ndarray:
