@@ -1,15 +1,36 @@
 """Zero inflation, for any discrete family."""
 
+import functools
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
 from fastresid.kernels.families.base import Data, Family, Moments, log_ratio
 from fastresid.kernels.links import Mean
-from fastresid.kernels.numerics.elementary import log, log1p, log_add
+from fastresid.kernels.numerics.elementary import exp, log, log1p, log_add
+
+
+@jax.custom_jvp
+def _log_plus(odds: Any, log_value: Array) -> Array:
+    """log(odds + exp(log_value)), with a slope in the odds even where they are 0."""
+    return log_add(log(odds), log_value)
+
+
+@functools.partial(_log_plus.defjvp, symbolic_zeros=True)
+def _log_plus_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (odds, log_value), (d_odds, d_log) = primals, tangents
+    d_log = jnp.zeros_like(log_value) if isinstance(d_log, SymbolicZero) else d_log
+    value, change = jax.jvp(lambda x: log_add(log(odds), x), (log_value,), (d_log,))
+    if isinstance(d_odds, SymbolicZero):
+        return value, change
+    # Short of overflow, or odds that stand still would turn the other slopes into NaN.
+    return value, change + d_odds * exp(jnp.minimum(-value, 0.98 * math.log(jnp.finfo(value.dtype).max)))
 
 
 class ZeroInflated(Family):
@@ -47,7 +68,7 @@ class ZeroInflated(Family):
 
     def _or_structural(self, log_value: Any, d: Data) -> Array:
         """The base's `log_constant` is 0 at a count of 0, so there its `log_ratio` is a log probability."""
-        return jnp.where(d.y == 0, log_add(log(self._odds(d)), log_value), log_value)
+        return jnp.where(d.y == 0, _log_plus(self._odds(d), log_value), log_value)
 
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return self._or_structural(log_ratio(self.base, m, d), d)

@@ -1,0 +1,228 @@
+"""Each family's log density, its derivatives and its moments, against textbook formulas in mpmath and SciPy."""
+
+import functools
+import importlib
+import itertools
+import pkgutil
+from typing import NamedTuple
+
+import jax
+import mpmath as mp
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from fastresid.kernels import families
+from fastresid.kernels.families import FAMILIES, ZERO_INFLATED, ZeroInflated
+from fastresid.kernels.families.base import Data, Family
+from fastresid.kernels.links import LINKS
+
+DIGITS, STEP = 60, "1e-22"  # central differences then keep some 25 digits, after all that cancels
+# Compiling takes most of the time.
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+VAST = 1e300  # a slope in the zero inflation, where that is 0, may be beyond float64
+PARAMETERS = {"zero_inflation": (0.0, 1e-6, 0.3, 0.999)}
+SCALES = (1e-3, 0.4, 1.0, 8.0, 1e5)  # of any other parameter; Stirling's series takes over at 8
+PREDICTORS = (-9.0, -1.0, 0.0, 2.0, 9.0)
+INVERSE = {"identity": lambda x: x, "log": mp.exp, "logit": lambda x: 1 / (1 + mp.exp(-x))}
+
+
+def log_beta(a, b):
+    return mp.loggamma(a) + mp.loggamma(b) - mp.loggamma(a + b)
+
+
+def log_choose(n, y):
+    return -mp.log(n + 1) - log_beta(y + 1, n - y + 1)
+
+
+def negative_binomial(y, mu, size):
+    return log_choose(y + size - 1, y) + size * mp.log(size / (size + mu)) + y * mp.log(mu / (size + mu))
+
+
+def gamma(y, n, mu, shape):
+    return shape * mp.log(shape * y / mu) - shape * y / mu - mp.log(y) - mp.loggamma(shape)
+
+
+def beta(y, n, mu, precision):
+    a, b = mu * precision, (1 - mu) * precision
+    return (a - 1) * mp.log(y) + (b - 1) * mp.log(1 - y) - log_beta(a, b)
+
+
+def betabinomial(y, n, mu, precision):
+    a, b = mu * precision, (1 - mu) * precision
+    return log_choose(n, y) + log_beta(a + y, b + n - y) - log_beta(a, b)
+
+
+LOG_DENSITIES = {
+    "gaussian": lambda y, n, mu, sigma: -(((y - mu) / sigma) ** 2) / 2 - mp.log(sigma * mp.sqrt(2 * mp.pi)),
+    "binomial": lambda y, n, mu: log_choose(n, y) + y * mp.log(mu) + (n - y) * mp.log(1 - mu),
+    "poisson": lambda y, n, mu: y * mp.log(mu) - mu - mp.loggamma(y + 1),
+    "nbinom2": lambda y, n, mu, theta: negative_binomial(y, mu, theta),
+    "nbinom1": lambda y, n, mu, alpha: negative_binomial(y, mu, mu / alpha),
+    "gamma": gamma,
+    "beta": beta,
+    "betabinomial": betabinomial,
+}
+DISTRIBUTIONS = {
+    "gaussian": lambda n, mu, sigma: stats.norm(mu, sigma),
+    "binomial": stats.binom,
+    "poisson": lambda n, mu: stats.poisson(mu),
+    "nbinom2": lambda n, mu, theta: stats.nbinom(theta, theta / (theta + mu)),
+    "nbinom1": lambda n, mu, alpha: stats.nbinom(mu / alpha, 1 / (1 + alpha)),
+    "gamma": lambda n, mu, shape: stats.gamma(shape, scale=mu / shape),
+    "beta": lambda n, mu, precision: stats.beta(mu * precision, (1 - mu) * precision),
+    "betabinomial": lambda n, mu, precision: stats.betabinom(n, mu * precision, (1 - mu) * precision),
+}
+OUTCOMES = {"gaussian": (-3.0, 0.0, 2.0, 50.0), "gamma": (1e-5, 1.0, 7.5, 8e3), "beta": (1e-5, 0.27, 0.5, 1 - 1e-5)}
+COUNTS = (0.0, 1.0, 8.0, 8000.0)
+SUCCESSES = ((0.0, 1.0), (1.0, 1.0), (0.0, 12.0), (6.0, 12.0), (12.0, 12.0), (1300.0, 5000.0))  # with their trials
+
+
+class Case(NamedTuple):
+    family: Family
+    trials: bool
+
+    def __str__(self):
+        return repr(self.family).replace(" ", "-") + "-bernoulli" * (self.family.has_trials and not self.trials)
+
+    @property
+    def link(self):
+        return oracle.FAMILIES[self.family.name]["link"]
+
+
+EVERY = [*FAMILIES.values(), *ZERO_INFLATED.values()]
+CASES = [Case(f, f.has_trials) for f in EVERY] + [Case(f, False) for f in EVERY if f.name == "binomial"]
+cases = pytest.mark.parametrize("case", CASES, ids=str)
+
+
+@functools.cache
+def points(case):
+    """Outcomes, trials, and the arguments to differentiate in: each at a grid of edges, then at seeded values."""
+    family, rng = case.family, np.random.default_rng(0)
+    outcomes = [(y, 1.0) for y in OUTCOMES.get(family.name, COUNTS)]
+    if family.has_trials:
+        outcomes = SUCCESSES if case.trials else SUCCESSES[:2]
+    grids = {"eta": PREDICTORS} | {name: PARAMETERS.get(name, SCALES) for name in family.parameters}
+    rows = [(*outcome, *rest) for outcome, *rest in itertools.product(outcomes, *grids.values())]
+    draw = {"eta": lambda: rng.normal(0, 2), "zero_inflation": rng.random}
+    for outcome in list(outcomes) * 5:
+        rows.append((*outcome, *(draw.get(name, lambda: rng.lognormal(0, 3))() for name in grids)))
+    y, n, *values = np.array(rows).T
+    return y, n, dict(zip(grids, values, strict=True))
+
+
+@functools.cache
+def expected(case):
+    """The log density, and its central difference in each argument."""
+    y, n, arguments = points(case)
+
+    @functools.cache
+    def uninflated(y, n, eta, **parameters):
+        return LOG_DENSITIES[case.family.name](mp.mpf(y), mp.mpf(n), INVERSE[case.link](eta), **parameters)
+
+    def log_density(y, n, zero_inflation=0, **others):
+        value = uninflated(y, n, **others)
+        if y == 0 and zero_inflation:
+            return mp.log(zero_inflation + (1 - zero_inflation) * mp.exp(value))
+        return value + mp.log(1 - zero_inflation)
+
+    def row(y, n, *values):
+        at = dict(zip(arguments, map(mp.mpf, values), strict=True))
+        value, slopes = log_density(y, n, **at), []
+        for name, x in at.items():
+            step = mp.mpf(STEP)
+            if name == "zero_inflation" and y == 0 and x == 0:  # the step must be small beside the chance of a zero
+                step *= mp.exp(value)
+            slopes.append(
+                (log_density(y, n, **at | {name: x + step}) - log_density(y, n, **at | {name: x - step})) / (2 * step)
+            )
+        return [float(mp.re(x)) for x in (value, *slopes)]
+
+    with mp.workdps(DIGITS):
+        value, *slopes = np.array(list(map(row, y, n, *arguments.values()))).T
+    return value, dict(zip(arguments, slopes, strict=True))
+
+
+@functools.cache
+def computed(case):
+    """One kernel for each case. The predictor alone takes another path than all arguments together do."""
+
+    def everything(y, n, arguments):
+        def data(parameters):
+            return Data(y, parameters, n if case.trials else None)
+
+        def log_density(moved):
+            parameters = arguments | moved
+            mean = LINKS[case.link].mean(parameters.pop("eta"))
+            return case.family.log_density(mean, data(parameters))
+
+        def grad(moved):
+            return jax.grad(lambda moved: log_density(moved).sum())(moved)
+
+        def jvp(moved):
+            def along(direction):
+                tangents = {name: x * np.ones(len(y)) for name, x in zip(moved, direction, strict=True)}
+                return jax.jvp(log_density, (moved,), (tangents,))[1]
+
+            return dict(zip(moved, jax.vmap(along)(np.eye(len(moved))), strict=True))
+
+        mean, alone = LINKS[case.link].mean(arguments["eta"]), {"eta": arguments["eta"]}
+        return {
+            "value": log_density({}),
+            "jvp": jvp(arguments),
+            "jvp alone": jvp(alone),
+            "grad": grad(arguments),
+            "grad alone": grad(alone),
+            "moments": case.family.moments(mean.mu, mean.comp, data(arguments)),
+        }
+
+    with jax.enable_x64(True):
+        return jax.tree.map(np.asarray, jax.jit(everything, compiler_options=QUICK)(*points(case)))
+
+
+@cases
+def test_log_density(case):
+    assert_allclose(computed(case)["value"], expected(case)[0], rtol=1e-11, atol=1e-12, equal_nan=False)
+
+
+@cases
+@pytest.mark.parametrize("mode", ["jvp", "jvp alone", "grad", "grad alone"])
+def test_derivatives(case, mode):
+    y, n, arguments = points(case)
+    for name, got in computed(case)[mode].items():
+        want = expected(case)[1][name]
+        # A scale's slope is judged in its logarithm, so that a zero cannot pass for the slope in a large one.
+        # Terms of up to 1e7 cancel in it, which leaves a rounding error of 1e-9 or so.
+        unit, atol = (1.0, 1e-9) if name in ("eta", "zero_inflation") else (arguments[name], 1e-8)
+        close = np.isclose(got * unit, want * unit, rtol=1e-8, atol=atol)
+        wrong = ~(np.isfinite(got) & (close | (np.minimum(got, want) > VAST)))
+        table = np.column_stack([y, n, *arguments.values(), got, want])[wrong]
+        assert not wrong.any(), f"in {name}; y, n, {', '.join(arguments)}, got, want:\n{table[:8]}"
+
+
+@cases
+def test_moments(case):
+    _, n, arguments = points(case)
+    parameters = dict(arguments)
+    mu, zero = oracle.INVERSE[case.link](parameters.pop("eta")), parameters.pop("zero_inflation", 0.0)
+    mean, variance = DISTRIBUTIONS[case.family.name](n.astype(int), mu, **parameters).stats()
+    mean, variance = mean / n, variance / n**2
+    got = computed(case)["moments"]
+    # SciPy's negative binomial takes a probability near 1, which costs it digits.
+    rtol = 1e-6 if case.family.name == "nbinom2" else 1e-10
+    assert_allclose(got.mean, (1 - zero) * mean, rtol=rtol)
+    assert_allclose(got.comp, 1 - got.mean, rtol=1e-12, atol=1e-15)
+    between = zero * (1 - zero) * mean**2  # by the law of total variance
+    assert_allclose(got.variance, (1 - zero) * variance + between, rtol=rtol)
+
+
+def test_every_family_is_listed():
+    modules = [
+        importlib.import_module(m.name) for m in pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+    ]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type) and issubclass(x, Family)}
+    assert classes - {Family, ZeroInflated} == {type(family) for family in FAMILIES.values()}
+    assert set(FAMILIES) == set(LOG_DENSITIES) == set(DISTRIBUTIONS) == set(oracle.FAMILIES)
+    assert set(ZERO_INFLATED) == {"binomial", "poisson", "nbinom2", "nbinom1", "betabinomial"}
