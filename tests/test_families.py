@@ -20,8 +20,8 @@ from fastresid.kernels.families.base import Data, Family
 from fastresid.kernels.links import LINKS
 
 DIGITS, STEP = 60, "1e-22"  # central differences then keep some 25 digits, after all that cancels
-# Compiling takes most of the time.
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+# Compiling takes most of the time. The engine compiles for a CPU without the simplifier too.
+QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
 VAST = 1e300  # a slope in the zero inflation, where that is 0, may be beyond float64
 PARAMETERS = {"zero_inflation": (0.0, 1e-6, 0.3, 0.999)}
 SCALES = (1e-3, 0.4, 1.0, 8.0, 1e5)  # of any other parameter; Stirling's series takes over at 8
