@@ -91,7 +91,7 @@ def test_residuals(name, n, size, race, best, note, process, r_rival, tmp_path):
     if n == SIZES[-1]:
         table = case.records(size(n // 10), seed=1)
         note({"seconds at a tenth": best(lambda: fr.residuals(table, model, TARGETS, by=case.by), 5)})
-    options = ["--target", ",".join(TARGETS), *["--by", case.by] * bool(case.by), "-o", tmp_path / "out.parquet"]
+    options = ["--target", ",".join(TARGETS), *(["--by", case.by] if case.by else []), "-o", tmp_path / "out.parquet"]
     through_the_command_line(process, note, tmp_path, n, "residuals", *arguments, *options)
 
 

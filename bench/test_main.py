@@ -1,10 +1,12 @@
 """The main job: modes solved, then conditional and marginal mean, response and Pearson residuals. Arrow in and out."""
 
+import subprocess
 import sys
 from pathlib import Path
 
 import baselines
 import pytest
+import references
 from inputs import Case, save, worst_difference
 
 import fastresid as fr
@@ -30,6 +32,43 @@ def test_modes_solved(name, size, race, note):
     del ours
     race(lambda: fr.residuals(table, model, TARGETS), 9, **rivals)
     note(difference=difference)
+
+
+def test_gaussian(size, race):
+    case = Case("gaussian", "identity", (("sigma", 0.8),))
+    table, model = case.records(size(10_000_000)), case.model()
+    numba = references.with_numba(case, table)
+    assert worst_difference(fr.residuals(table, model, TARGETS), numba()) < 1e-7
+    race(lambda: fr.residuals(table, model, TARGETS), 9, numba=numba)
+
+
+def test_sums_against_records(size, race):
+    table, model = Case().records(size(10_000_000)), Case().model()
+    pearson = fr.residuals(table, model, TARGETS)["conditional_pearson_resid"].to_numpy()
+    assert fr.summarize(table, model)["pearson_chi2"][0].as_py() == pytest.approx(pearson @ pearson)
+    race(lambda: fr.summarize(table, model), 9, residuals=lambda: fr.residuals(table, model, TARGETS))
+
+
+def test_small_call(race):
+    table, model = Case().records(1000), Case().model()
+    fr.residuals(table, model, TARGETS)
+    race(lambda: fr.residuals(table, model, TARGETS), 500)
+
+
+def test_time_holding_the_gil(size, note, tmp_path):
+    """py-spy counts the samples in which some thread holds it. A run of one call is taken from a run of many."""
+    save(tmp_path, Case().records(size(10_000_000)), Case().model())
+    rate, calls, samples = 500, 40, tmp_path / "samples.txt"
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", "--format", "raw"]
+    script = [sys.executable, Path(__file__).with_name("working_memory.py"), tmp_path, "residuals"]
+    subprocess.run(script, check=True)  # fills the kernel cache
+
+    def seconds(count):
+        subprocess.run([*spy, "--rate", str(rate), "-o", samples, "--", *script, str(count)], capture_output=True)
+        stacks = [line for line in samples.read_text().splitlines() if "<frozen importlib" not in line]
+        return sum(int(line.split()[-1]) for line in stacks) / rate
+
+    note(seconds=(seconds(1 + calls) - seconds(1)) / calls)
 
 
 @pytest.mark.parametrize("targets", [TARGETS, TARGETS[:1]], ids=["both", "conditional"])

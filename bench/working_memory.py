@@ -13,7 +13,8 @@ model = fr.load_model(f"{folder}/model.json")
 table = pa.Table.from_batches(pq.ParquetFile(f"{folder}/records.parquet").iter_batches(columns=["cluster", "eta", "y"]))
 fr.residuals(table.slice(0, 100), model, "typical")
 if verb == "residuals":
-    out = fr.residuals(table, model, ["conditional", "marginal"])
+    for _ in range(int(sys.argv[3]) if sys.argv[3:] else 1):
+        fr.residuals(table, model, ["conditional", "marginal"])
 elif verb == "check":
     out = fr.check(table, model, draws=int(sys.argv[3]))
 elif verb == "hold":

@@ -80,27 +80,30 @@ def _aligned(edges: np.ndarray) -> int:
     return int(late[(late % ALIGNMENT == 0).argmax()])
 
 
-def _find_cut(
-    job: Job, table: pa.Table, size: int, searched: int, split: bool, within: bool
-) -> tuple[int, bool] | None:
-    """Where a piece ends, and whether that is inside a group: near `size` if possible, else past `searched` rows.
+class _Cut(NamedTuple):
+    row: int
+    inside: bool  # a group
+
+
+def _find_cut(job: Job, table: pa.Table, size: int, searched: int, *, split: bool, within: bool) -> _Cut | None:
+    """Where a piece ends: near `size` if possible, else past `searched` rows.
 
     A piece holds either whole groups or part of one, as it must if it starts `within` a group.
     """
     clusters = [list(blocks[0].columns) for blocks in job.model.factors]
     near = [] if searched else [(size - size // 64, size), (0, size)]
     if job.by:
-        for low, high in near[within:]:
+        for low, high in near[1:] if within else near:
             if len(found := _edges(table, [job.by], low, high)):
-                return int(found[0]) if within else _aligned(found), False
+                return _Cut(int(found[0]) if within else _aligned(found), inside=False)
     for low, high in near if split else ():
         if len(found := _edges(table, clusters, low, high)):
-            return _aligned(found), True
+            return _Cut(_aligned(found), inside=True)
     for low in range(max(searched, size), len(table) - 1, size):
-        ends = [(_edges(table, [job.by], low, low + size), False)] if job.by else []
-        ends += [(_edges(table, clusters, low, low + size), True)] if split else []
-        if first := min(((int(found[0]), inside) for found, inside in ends if len(found)), default=None):
-            return first
+        ends = [_Cut(int(row), inside=False) for row in _edges(table, [job.by], low, low + size)[:1]] if job.by else []
+        ends += [_Cut(int(row), inside=True) for row in _edges(table, clusters, low, low + size)[:1]] if split else []
+        if ends:
+            return min(ends)
     return None
 
 
@@ -121,13 +124,13 @@ def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
     for table in tables if isinstance(job.source, MemorySource) else _ahead(tables):
         held = table if held is None or not len(held) else pa.concat_tables([held, table])
         while len(held) > size and cut != "nowhere":
-            found = _find_cut(job, held, size, searched, cut == "clusters", before > 0)
+            found = _find_cut(job, held, size, searched, split=cut == "clusters", within=before > 0)
             if found is None:
                 searched = len(held) - 1
                 break
             at, inside = found
             yield _Piece(held.slice(0, at), start, before, inside)
-            held, start, searched, before = held.slice(at), start + at, 0, (before + at) * inside
+            held, start, searched, before = held.slice(at), start + at, 0, before + at if inside else 0
         if len(held) > size:
             rows = (cut == "nowhere" and job.source.count_rows()) or len(held)
             _refuse_if_too_large(job, rows, table.nbytes * rows // max(len(table), 1), cut)
@@ -135,9 +138,9 @@ def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
     if not start and not len(held):
         raise NoRecords(f"There are no records in {job.source.description}.")
     if before and job.by and len(ends := _edges(held, [job.by], 0, len(held))):
-        yield _Piece(held.slice(0, ends[0]), start, before, False)
+        yield _Piece(held.slice(0, ends[0]), start, before, unfinished=False)
         held, start, before = held.slice(ends[0]), start + int(ends[0]), 0
-    yield _Piece(held, start, before, False, only=not start)
+    yield _Piece(held, start, before, unfinished=False, only=not start)
 
 
 class _Seen:
@@ -229,9 +232,8 @@ def _bound_and_done(job: Job, work: Callable[[Batch], T], piece: _Piece, *, trus
     if partial and batch.status[0] != bound:
         raise CannotCut  # a group fails whole, so its other batches cannot stand
     clusters = [_keys(_all_clusters(batch, factor)) for factor in batch.factors if partial]
-    return _Trace(
-        _keys(batch.labels)[bool(piece.before) :], clusters, piece.unfinished, batch.levels, batch.doubts
-    ), result
+    begun = _keys(batch.labels)[1 if piece.before else 0 :]
+    return _Trace(begun, clusters, piece.unfinished, batch.levels, batch.doubts), result
 
 
 def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | None) -> Generator[T, None, None]:

@@ -18,7 +18,7 @@ from fastresid.model.glmm import GLMM
 HELD_OUT = ("loo", "sequential")
 
 
-class Outcome(NamedTuple):
+class Evaluated(NamedTuple):
     values: dict[str, np.ndarray]  # by kind, for the records in use
     invalid: Invalid
 
@@ -32,23 +32,23 @@ def is_direct(model: GLMM, target: str, kind: str) -> bool:
 
 def evaluate(
     batch: Batch, targets: Sequence[str], kinds: Sequence[str], modes: Modes | None = None
-) -> dict[str, Outcome]:
+) -> dict[str, Evaluated]:
     """Besides the public kinds there is "zero", the probability of a zero."""
     if not batch.n:
-        return {target: Outcome({kind: np.empty(0) for kind in kinds}, {}) for target in targets}
+        return {target: Evaluated({kind: np.empty(0) for kind in kinds}, {}) for target in targets}
     wanted = [Wanted(t, tuple(kind for kind in kinds if is_direct(batch.job.model, t, kind))) for t in targets]
     wanted = [each for each in wanted if each.kinds]
-    found = direct.columns(batch, wanted, modes) if wanted else []
-    outcomes = {each.target: Outcome(*own) for each, own in zip(wanted, found, strict=True)}
+    columns = direct.columns(batch, wanted, modes) if wanted else []
+    found = {each.target: Evaluated(*own) for each, own in zip(wanted, columns, strict=True)}
     for target in targets:
-        values, invalid = outcomes.get(target) or Outcome({}, direct.invalid_groups(batch, target))
+        values, invalid = found.get(target) or Evaluated({}, direct.invalid_groups(batch, target))
         if "quantile" in values:
             exists = batch.groups.spread(~np.isin(batch.live, list(invalid))) if invalid else True
             batch.fail_inexact(target, ~np.isfinite(values["quantile"]) & exists)
         if rest := [kind for kind in kinds if kind not in values]:
             values |= integrated(batch, target, rest, invalid)
-        outcomes[target] = Outcome(values, invalid)
-    return outcomes
+        found[target] = Evaluated(values, invalid)
+    return found
 
 
 def sum_up(

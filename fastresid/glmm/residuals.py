@@ -76,9 +76,9 @@ def stream_residuals(
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
         results: dict[str, np.ndarray] = {}
-        outcomes = evaluate(batch, targets, kinds)
+        found = evaluate(batch, targets, kinds)
         for name in targets:
-            values, invalid = outcomes[name]
+            values, invalid = found[name]
             refuse_alone(batch, name, invalid)
             batch.fail(invalid)
             results |= {column_name(name, k): values[k] for k in kinds}

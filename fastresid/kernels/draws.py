@@ -59,20 +59,27 @@ def log_gamma(key: Array, counter: Any, shape: Array) -> Array:
     )
 
 
+class _Inversion(NamedTuple):
+    tried: Any  # counts
+    chance: Array  # of the next
+    left: Array  # of the uniform
+    passed: Array  # counts whose chances it has outlasted
+
+
 def count_by_inversion(key: Array, counter: Any, n: Array, p: Array) -> Array:
     """Binomial, with p at most one half. NaN where the mean is too large for this method."""
     u, odds, small = uniform(key, counter), p / (1 - p), n * p < INVERSION_LIMIT
 
-    def terms(state: Any) -> Any:
+    def terms(state: _Inversion) -> _Inversion:
         k, term, left, count = state
         for step in range(8):
             left -= term
             count += left > 0
             term *= (n - (k + step)) * odds * (1 / (k + step + 1))
-        return k + 8, term, left, count
+        return _Inversion(k + 8, term, left, count)
 
-    start = (0.0, exp(n * log1p(-p)), jnp.where(small, u, 0.0), jnp.zeros_like(u))
-    count = lax.while_loop(lambda state: (state[0] < 64) & jnp.any(state[2] > 0), terms, start)[3]
+    start = _Inversion(0.0, exp(n * log1p(-p)), jnp.where(small, u, 0.0), jnp.zeros_like(u))
+    count = lax.while_loop(lambda state: (state.tried < 64) & jnp.any(state.left > 0), terms, start).passed
     return jnp.where(small, jnp.minimum(count, n), jnp.nan)
 
 

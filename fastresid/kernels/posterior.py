@@ -208,6 +208,12 @@ class Posterior:
         return lax.while_loop(lambda state: (state.steps < _MAX_SEARCH) & jnp.any(state.going), step, start).solution
 
 
+class _Guess(NamedTuple):
+    steps: Array
+    b: Array
+    moving: Any
+
+
 class CanonicalPosterior(Posterior):
     """For one intercept under the canonical link, where a cluster's score is its total less that total's mean.
 
@@ -248,15 +254,16 @@ class CanonicalPosterior(Posterior):
         )
         precision = 1 / (sd * sd)
 
-        def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def step(state: _Guess) -> _Guess:
             count, b, _ = state
             mean, variance = self._moments(b, odds, trials)
             change = jnp.clip((total - mean - precision * b) / (variance + precision), -_LONGEST_GUESS, _LONGEST_GUESS)
-            return count + 1, b + change, segments.anywhere(jnp.abs(change) > _GUESS_TOLERANCE)
+            return _Guess(count + 1, b + change, segments.anywhere(jnp.abs(change) > _GUESS_TOLERANCE))
 
         b = jnp.zeros_like(total)
         if self._pooled:  # the count's own estimate, shrunk by its precision
             b = jnp.where(odds > 0, jnp.log((total + 0.5) / odds) * (total + 0.5) / (total + 0.5 + precision), 0.0)
-        b = lax.while_loop(lambda state: (state[0] < _GUESSES) & state[2], step, (jnp.int32(0), b, jnp.bool_(True)))[1]
+        start = _Guess(jnp.int32(0), b, moving=True)
+        b = lax.while_loop(lambda state: (state.steps < _GUESSES) & state.moving, step, start).b
         u = b.astype(jnp.float64) / self._sd
         return [jnp.where(jnp.isfinite(u), u, 0.0)[None]]

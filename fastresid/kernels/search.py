@@ -210,6 +210,12 @@ def _leaps(post: Posterior, u: Effects, k: int, axes: Array, number: Array) -> t
     return ray.at(distance), jnp.any(distance > 0)
 
 
+class _Tour(NamedTuple):
+    tried: Array  # rays
+    in_vain: Array  # since the last gain
+    best: Summit
+
+
 def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effects, Array]]) -> Summit:
     """Starting from the modes `u`, tries every ray of every factor in turn, until a whole round has gained nothing."""
     rays = [len(_compass(len(part))) * min(len(u), 2) for part in u]
@@ -224,7 +230,7 @@ def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effect
             u, jnp.where(higher, height, best.height), jnp.where(higher, converged, best.converged)
         ), higher.any()
 
-    def try_ray(state: tuple[Array, Array, Summit]) -> tuple[Array, Array, Summit]:
+    def try_ray(state: _Tour) -> _Tour:
         tried, in_vain, best = state
         turn, precisions = tried % len(numbers), post.derivatives(best.u)[1]
         branches = [functools.partial(_leaps, post, best.u, k, _axes(x)) for k, x in enumerate(precisions)]
@@ -232,10 +238,10 @@ def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effect
         # The first turn stays where it is, and so measures the height of the modes that were given.
         start = [jnp.where(tried < 0, old, new) for old, new in zip(best.u, start, strict=True)]
         best, gained = lax.cond(any_leap | (tried < 0), attempt, lambda best, _: (best, jnp.bool_(False)), best, start)
-        return tried + 1, jnp.where(gained, 0, in_vain + 1), best
+        return _Tour(tried + 1, jnp.where(gained, 0, in_vain + 1), best)
 
-    def going(state: tuple[Array, Array, Summit]) -> Array:
-        return (state[1] < len(numbers)) & (state[0] < _MAX_ROUNDS * len(numbers))
+    def going(state: _Tour) -> Array:
+        return (state.in_vain < len(numbers)) & (state.tried < _MAX_ROUNDS * len(numbers))
 
     unmeasured = Summit(u, jnp.full(post.units, -jnp.inf), jnp.ones(post.units, bool))
-    return lax.while_loop(going, try_ray, (jnp.int32(-1), jnp.int32(0), unmeasured))[2]
+    return lax.while_loop(going, try_ray, _Tour(jnp.int32(-1), jnp.int32(0), unmeasured)).best

@@ -13,7 +13,7 @@ from fastresid.predictions.tables import beside
 from fastresid.threads import in_threads
 
 
-class Totals(NamedTuple):
+class ErrorSums(NamedTuple):
     """Sums of residuals, for each subject or stratum."""
 
     squared: np.ndarray
@@ -21,21 +21,21 @@ class Totals(NamedTuple):
     plain: np.ndarray
 
 
-Sums = dict[tuple[str, str], Totals]  # by target and model
+Sums = dict[tuple[str, str], ErrorSums]  # by target and model
 
 
 def sums_by(fits: EndpointFits, parts: Partition) -> Sums:
-    def add(pair: tuple[str, str]) -> Totals:
+    def add(pair: tuple[str, str]) -> ErrorSums:
         residual = fits.residual(*pair)  # overwritten twice below, to spare two copies
         plain = parts.sum(residual)
         absolute = parts.sum(np.abs(residual, out=residual))
-        return Totals(squared=parts.sum(np.square(residual, out=residual)), absolute=absolute, plain=plain)
+        return ErrorSums(squared=parts.sum(np.square(residual, out=residual)), absolute=absolute, plain=plain)
 
     return dict(zip(fits.predicted, in_threads(add, fits.predicted), strict=True))
 
 
 def measures(means: Iterable[Any], prefix: str = "") -> dict[str, Any]:
-    """From the means that the fields of `Totals` give, in their order."""
+    """From the means that the fields of `ErrorSums` give, in their order."""
     squared, absolute, plain = means
     return {f"{prefix}rmse": np.sqrt(squared), f"{prefix}mae": absolute, f"{prefix}mean_resid": plain}
 

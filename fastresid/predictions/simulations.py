@@ -44,7 +44,7 @@ class Replicates(NamedTuple):
     prediction: np.ndarray | None
 
 
-class _Piece(NamedTuple):
+class _Consecutive(NamedTuple):
     """Simulated rows that should be whole replicates, and have yet to be checked."""
 
     table: pa.Table
@@ -202,7 +202,7 @@ class Simulations:
             )
         return converted
 
-    def _whole_replicates(self, *, predictions: bool) -> Iterator[_Piece]:
+    def _whole_replicates(self, *, predictions: bool) -> Iterator[_Consecutive]:
         held: list[pa.Table] = []
         rows, size, before = None, 0, 0
         pieces = self._pieces(predictions=predictions)
@@ -219,11 +219,11 @@ class Simulations:
             rows = rows or self._layout(table.slice(0, 2 * self._observed.n_rows))
             step, whole = max(_PIECE_ROWS // rows.n, 1) * rows.n, size - size % rows.n
             for start in range(0, whole, step):
-                yield _Piece(table.slice(start, min(step, whole - start)), rows, before + start // rows.n)
+                yield _Consecutive(table.slice(start, min(step, whole - start)), rows, before + start // rows.n)
             held, size, before = [table.slice(whole)], size - whole, before + whole // rows.n
             if piece is None:
                 if size:
-                    yield _Piece(held[0], rows, before)
+                    yield _Consecutive(held[0], rows, before)
                 return
 
     def _refuse_lost_records(self, table: pa.Table, rows: Records) -> None:
@@ -254,7 +254,7 @@ class Simulations:
         return Replicates(outcome, self._matrix(table, self.roles["typical"], rows, before) if predictions else None)
 
     def _reduce(self, work: Callable[[Replicates], R], *, predictions: bool, most: int) -> list[R]:
-        def run(item: _Piece) -> tuple[R, pa.Array | None, int]:
+        def run(item: _Consecutive) -> tuple[R, pa.Array | None, int]:
             table, rows, before = item
             replicates = self._checked(table, rows, before, predictions=predictions)
             if before + len(replicates.outcome) > most:

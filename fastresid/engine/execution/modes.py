@@ -122,7 +122,7 @@ def _as_supplied(batch: Batch, load: Load, last: Finisher | None) -> tuple[list[
         if (is_free := np.array([values is None for values in factor.supplied])).any():
             free[k] = batch.cluster_roots(factor) * is_free[:, None, None]
     if free:
-        held = Load(batch.job, load.records._replace(eta=_shifted(batch, b)), False, load.limits)
+        held = Load(batch.job, load.records._replace(eta=_shifted(batch, b)), hoist=False, limits=load.limits)
         for k, solved in zip(free, _solved(batch, held, free, None, curvature=False)[0], strict=True):
             b[k] += solved
     effects = []

@@ -26,14 +26,14 @@ class Ranges(NamedTuple):
         return np.repeat(self.low, self.high - self.low) + ranks(self.high - self.low)
 
 
-class _Pieces(NamedTuple):
+class _Stretches(NamedTuple):
     task: np.ndarray
     start: np.ndarray
-    added: np.ndarray  # records that later pieces of the task are conditioned on
+    added: np.ndarray  # records that later stretches of the task are conditioned on
     predicted: np.ndarray
 
 
-def _cut(given: list[Ranges], run: Ranges, leave_out: np.ndarray) -> _Pieces:
+def _cut(given: list[Ranges], run: Ranges, leave_out: np.ndarray) -> _Stretches:
     low, high = (np.stack(ends, axis=1).ravel() for ends in zip(*given, run, strict=True))
     counts = -((low - high) // RUN)
     which = np.repeat(np.arange(len(low)), counts)
@@ -41,7 +41,7 @@ def _cut(given: list[Ranges], run: Ranges, leave_out: np.ndarray) -> _Pieces:
     length, (task, part) = np.minimum(high[which] - start, RUN), np.divmod(which, len(given) + 1)
     in_run = part == len(given)
     carried = ~in_run | (~leave_out[task] & (start + length < high[which]))
-    return _Pieces(task, start, (length * carried).astype(np.int32), (length * in_run).astype(np.int32))
+    return _Stretches(task, start, (length * carried).astype(np.int32), (length * in_run).astype(np.int32))
 
 
 def _running_sums(states: np.ndarray, task: np.ndarray) -> None:
@@ -69,20 +69,20 @@ def predict(
     """
     q = len(records.z)
     size = integrator.nodes**q if integrator.nodes else q * (q + 1)
-    pieces, subtracts, load = _cut(given, run, leave_out), leave_out.any(), max(8 * size, RUN)
-    lanes = max(runtime.block_for(len(pieces.task) * load) // load, 1)
+    stretches, subtracts, load = _cut(given, run, leave_out), leave_out.any(), max(8 * size, RUN)
+    lanes = max(runtime.block_for(len(stretches.task) * load) // load, 1)
 
     def arguments(chosen: np.ndarray, lengths: np.ndarray) -> tuple[Frame, Record, np.ndarray]:
         full = np.resize(chosen, lanes)
         lengths = lengths[full] * (np.arange(lanes) < len(chosen))
-        index = pieces.start[full] + np.minimum(np.arange(lengths.max())[:, None], np.maximum(lengths, 1) - 1)
+        index = stretches.start[full] + np.minimum(np.arange(lengths.max())[:, None], np.maximum(lengths, 1) - 1)
 
         def arrange(values: np.ndarray) -> np.ndarray:
             out = pooled((RUN, lanes))  # rows past the longest lane are never read
             out[: len(index)] = values[index]
             return out
 
-        return jax.tree.map(lambda x: x[pieces.task[full]], frames), per_record(arrange, records), lengths
+        return jax.tree.map(lambda x: x[stretches.task[full]], frames), per_record(arrange, records), lengths
 
     def in_calls(window: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         chosen = window[lengths[window] > 0]
@@ -90,19 +90,19 @@ def predict(
         return [chosen[k : k + lanes] for k in range(0, len(chosen), lanes)]
 
     carry = np.zeros(size)
-    for first in range(0, len(pieces.task), lanes * _CALLS_PER_WINDOW):
-        window = np.arange(first, min(first + lanes * _CALLS_PER_WINDOW, len(pieces.task)))
-        task = pieces.task[window]
-        # Row k + 1 takes piece k's own sum, and so row k ends up with all that precedes piece k in its task.
+    for first in range(0, len(stretches.task), lanes * _CALLS_PER_WINDOW):
+        window = np.arange(first, min(first + lanes * _CALLS_PER_WINDOW, len(stretches.task)))
+        task = stretches.task[window]
+        # Row k + 1 takes stretch k's own sum, and so row k ends up with all that precedes stretch k in its task.
         states = np.zeros((len(window) + 1, size))
         states[0] = carry
 
         def condition(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> None:
-            added = runtime.call(predictive.condition, (integrator,), *arguments(chosen, pieces.added))
+            added = runtime.call(predictive.condition, (integrator,), *arguments(chosen, stretches.added))
             states[chosen - first + 1] = added[: len(chosen)]
 
         def walk(chosen: np.ndarray, states: np.ndarray = states, first: int = first) -> None:
-            frame, block, lengths = arguments(chosen, pieces.predicted)
+            frame, block, lengths = arguments(chosen, stretches.predicted)
             full = np.resize(chosen, lanes)
             out = runtime.call(
                 predictive.predict,
@@ -110,17 +110,19 @@ def predict(
                 frame,
                 block,
                 lengths,
-                leave_out[pieces.task[full]] if subtracts else None,
+                leave_out[stretches.task[full]] if subtracts else None,
                 states[full - first],
             )
             index = np.flatnonzero(np.arange(lengths.max())[:, None] < lengths)
             step, lane = np.divmod(index, lanes)
-            piece = full.take(lane)
+            stretch = full.take(lane)
             deliver(
-                pieces.task.take(piece), pieces.start.take(piece) + step, {key: x.take(index) for key, x in out.items()}
+                stretches.task.take(stretch),
+                stretches.start.take(stretch) + step,
+                {key: x.take(index) for key, x in out.items()},
             )
 
-        runtime.map(condition, in_calls(window, pieces.added))
-        _running_sums(states, np.append(task, task[-1]))  # a task's last piece adds nothing, so nothing leaks
-        carry = states[-1] * (window[-1] + 1 < len(pieces.task) and pieces.task[window[-1] + 1] == task[-1])
-        runtime.map(walk, in_calls(window, pieces.predicted))
+        runtime.map(condition, in_calls(window, stretches.added))
+        _running_sums(states, np.append(task, task[-1]))  # a task's last stretch adds nothing, so nothing leaks
+        carry = states[-1] * (window[-1] + 1 < len(stretches.task) and stretches.task[window[-1] + 1] == task[-1])
+        runtime.map(walk, in_calls(window, stretches.predicted))

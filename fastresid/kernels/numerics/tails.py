@@ -3,7 +3,7 @@
 Each function works on the tail that converges fast, which is the smaller one or nearly so, and says which that is.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,13 +16,29 @@ Tail = tuple[Array, Array]  # whether it is the lower tail; and its probability,
 HUGE = 1e40  # as a beta shape, it turns the beta function into the gamma function
 _ASYMPTOTIC = 3000.0  # with both shapes above this, the leading term of Temme's expansion is good to 3e-5
 _SHIFT = 4
+_MOST_TERMS = 1000  # of a continued fraction
+
+
+class _Fraction(NamedTuple):
+    terms: Any
+    value: Array
+    upper: Array  # the ratio of the last two numerators
+    lower: Array  # the inverse ratio of the last two denominators
+    going: Array
+
+
+class _Series(NamedTuple):
+    terms: Any
+    last: Array
+    total: Array
+    going: Any
 
 
 def _fraction(a: Array, b: Array, x: Array, gap: Array, wanted: Array) -> Array:
     """DiDonato and Morris's (1992) continued fraction, which needs no subtraction however large a or b is."""
     tolerance = jnp.clip(1e-7 * jnp.minimum(a, b), 1e-15, 1e-7)  # a small shape leaves little for the other tail
 
-    def terms(state: Any) -> Any:
+    def terms(state: _Fraction) -> _Fraction:
         m, value, upper, lower, going = state
         change = jnp.ones_like(value)
         for _ in range(2):  # Lentz's recurrence
@@ -34,12 +50,13 @@ def _fraction(a: Array, b: Array, x: Array, gap: Array, wanted: Array) -> Array:
             )
             upper, lower = denominator + numerator / upper, 1 / (denominator + numerator * lower)
             change *= upper * lower
-        return m, jnp.where(going, value * change, value), upper, lower, going & (jnp.abs(change - 1) > tolerance)
+        value = jnp.where(going, value * change, value)
+        return _Fraction(m, value, upper, lower, going & (jnp.abs(change - 1) > tolerance))
 
     first = a / (a + 1) * (gap + 1)
-    start = (0.0, first, first, jnp.zeros_like(first), wanted & (first > 0))
-    _, value, _, _, going = lax.while_loop(lambda state: (state[0] < 1000) & jnp.any(state[-1]), terms, start)
-    return jnp.where(going, jnp.nan, 1 / value)
+    start = _Fraction(0.0, first, first, jnp.zeros_like(first), wanted & (first > 0))
+    end = lax.while_loop(lambda state: (state.terms < _MOST_TERMS) & jnp.any(state.going), terms, start)
+    return jnp.where(end.going, jnp.nan, 1 / end.value)
 
 
 def _beta_ratio(a: Array, b: Array, x: Array, comp: Array) -> Array:
@@ -108,13 +125,15 @@ def beta_binomial_tail(y: Array, n: Any, a: Array, b: Array) -> Tail:
     lower = y * b < (n - y) * a
     (a, b), start = ordered(lower, b, a), jnp.where(lower, n - y, y)
 
-    def terms(state: Any) -> Any:
+    def terms(state: _Series) -> _Series:
         done, term, total, _ = state
         for step in range(4):
             k = start + done + step
             term *= jnp.where(k < n, (n - k) * (k + a) / ((k + 1) * ((n - k - 1) + b)), 0.0)
             total += term
         # With a shape below 1 the terms rise again at the end, so they may not be cut short.
-        return done + 4, term, total, jnp.any((term > 0) & ((b < 1) | (term * (n - k) > 1e-12 * (1 + total))))
+        going = jnp.any((term > 0) & ((b < 1) | (term * (n - k) > 1e-12 * (1 + total))))
+        return _Series(done + 4, term, total, going)
 
-    return lower, lax.while_loop(lambda state: state[-1], terms, (0.0, jnp.ones_like(a), jnp.zeros_like(a), True))[2]
+    first = _Series(0.0, jnp.ones_like(a), jnp.zeros_like(a), going=True)
+    return lower, lax.while_loop(lambda state: state.going, terms, first).total
