@@ -2,10 +2,11 @@
 
 import collections
 import contextvars
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import pyarrow as pa
@@ -15,6 +16,10 @@ R = TypeVar("R")
 CHUNK = 1 << 17  # records whose temporaries stay in cache
 _MOST = 8  # this work is bound by memory, and each thread holds a piece
 _worker = threading.local()
+# Threads are kept for the next call, by their number: Arrow gives a thread's memory back to the system when it ends.
+_idle: dict[int, ThreadPoolExecutor] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_threads(
@@ -38,7 +43,7 @@ def in_threads(
     if limit == 1:
         yield from map(here, items)
         return
-    pool = ThreadPoolExecutor(limit, "fastresid", lambda: setattr(_worker, "limit", 1))
+    pool = _idle.pop(limit, None) or ThreadPoolExecutor(limit, "fastresid", lambda: setattr(_worker, "limit", 1))
     pending: collections.deque[Future[R]] = collections.deque()
     try:
         for item in items:
@@ -52,7 +57,8 @@ def in_threads(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait([future for future in pending if not future.cancel()])
+        _idle[limit] = pool
 
 
 def in_chunks(work: Callable[[slice], R], n: int) -> Iterator[R]:

@@ -221,15 +221,13 @@ class CanonicalPosterior(Posterior):
     Counts under the log link pool into one record for each cluster, and then no step reads any record.
     """
 
-    def __init__(self, post: Posterior, strips: segments.Strips, d: Data, exp_eta: Any) -> None:
-        """`d` and `exp_eta` are by record."""
+    def __init__(self, post: Posterior) -> None:
         super().__init__(post.family, post.link, post.d, post.eta, post.exp_eta, post.real, post.factors)
         self._sd, self._pooled = self.factors[0].root[0, 0], self.family.additive
-        if self._pooled:
-            self._total, self._odds = strips.totals(d.y, exp_eta)
-        else:
-            (self._total,), self._odds = strips.totals(d.y), strips.arrange(exp_eta, zeroed=True)
-        self._trials = strips.arrange(d.trials, zeroed=True)
+        y, odds, self._trials = jax.tree.map(
+            lambda x: jnp.where(self.real, x, 0.0), (self.d.y, self.exp_eta, self.d.trials)
+        )
+        self._total, self._odds = self.by_cluster(0, y, odds) if self._pooled else (*self.by_cluster(0, y), odds)
 
     def _moments(self, b: Array, odds: Array, trials: Array | None) -> list[Array]:
         """The mean and variance of each cluster's total."""

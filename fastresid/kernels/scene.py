@@ -103,4 +103,4 @@ class Scene:
         post = Posterior(self.family, self.link, d, at.eta, at.exp_eta, self.strips.filled, factors)
         if post.exp_eta is None or self.family.canonical != self.link.name or d.weights is not None:
             return post
-        return CanonicalPosterior(post, self.strips, self.records.d, self.exp_eta)
+        return CanonicalPosterior(post)

@@ -73,6 +73,8 @@ def target_sums(wanted: tuple[Wanted, ...], scene: Scene, inputs: TargetInputs) 
     for target, kinds in wanted:
         at = _predictor(scene, target, inputs, strips=True)
         values = residuals(scene.family, scene.link, kinds, d, at, None)
+        if "deviance square" in values:  # its logarithm would not vectorise within the sum
+            values["deviance square"] = segments.apart(values["deviance square"], scene.never)
         terms.append(TargetSums(values["response"], values["response"] ** 2, *(values[kind] for kind in kinds[1:])))
         troubled.append(_troubled(scene, at, scene.strips.filled))
     return Finished(by_cluster=scene.strips.sums(terms), added=jnp.stack(troubled))
@@ -83,4 +85,4 @@ def outcome_records(scene: Scene, _: None) -> Finished:
 
 
 def outcome_sums(scene: Scene, _: None) -> Finished:
-    return Finished(by_cluster=scene.strips.totals(scene.records.d.y))
+    return Finished(by_cluster=scene.strips.sums(scene.in_strips[0].y))

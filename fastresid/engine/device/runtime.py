@@ -19,7 +19,7 @@ from fastresid.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Records in a block. This shape and a small one serve every input size, so new sizes reuse compiled kernels.
+# Records in a block of one tile. This shape and a small one serve every input size, so new sizes reuse compiled kernels.
 # On a CPU, arrays a power of two apart would evict each other from the cache.
 _SMALLEST, _CPU_TILE = 4132, 4 * 4132
 CPU_BLOCK, GPU_BLOCK = 8 * _CPU_TILE, 1 << 20
@@ -70,7 +70,7 @@ class Runtime:
         return small if load <= 8 * small else self.block
 
     def tile(self, size: int) -> int:
-        """The records that a block of this size does at a time."""
+        """The records to do at a time in place of a block of this size: on a CPU, few enough to stay in cache."""
         return _CPU_TILE if self.device.platform == "cpu" and size % _CPU_TILE == 0 else size
 
     def start(self, kernel: Callable[..., Any], static: tuple[Any, ...], *args: Any, donate: bool = False) -> Any:

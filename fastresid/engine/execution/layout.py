@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from fastresid.engine.device.runtime import padded
-from fastresid.io.values.partition import Partition, run_numbers, stable_order
+from fastresid.io.values.partition import Partition, stable_order
 from fastresid.kernels.block import Axes
+from fastresid.memory import pooled
 
 WIDTH = 8  # records in a strip
+TILES = 16  # in a block that has several
 ALIGNMENT = 16  # XLA reads an array in place if it starts at a multiple of this, and otherwise copies it
 _LOOK_BACK = 48  # units that a block may give up so that the next is aligned
-_UNITS_IN_A_TILE = 10  # fewer would leave too much of it empty, so the whole block is then one tile
+_UNITS_IN_A_TILE = 10  # fewer would leave too much of it empty, so a block is then one large tile
 
 
 def bucket(size: int, least: int) -> int:
@@ -36,6 +38,14 @@ def ranks(sizes: np.ndarray) -> np.ndarray:
     """0, 1, ... within each of consecutive runs of these sizes."""
     bounds = bounds_of(sizes)
     return np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
+
+
+def _run_numbers(bounds: np.ndarray, length: int) -> np.ndarray:
+    """0, 1, ... repeated over runs with these bounds. None is empty, and the last goes on to `length`."""
+    numbers = pooled(length, np.int32)
+    numbers[:] = 0
+    numbers[bounds[1:-1]] = 1
+    return numbers.cumsum(out=numbers)
 
 
 def _nests(inner: Partition, outer: Partition) -> bool:
@@ -85,7 +95,7 @@ class Block(NamedTuple):
 
 def plain_blocks(n: int, size: int, tile: int) -> list[Block]:
     """For work on single records, which needs no strips."""
-    cuts, tiles = [[start] for start in (*range(0, n, tile), n)], size // tile
+    cuts, tiles = [[start] for start in (*range(0, n, tile), n)], 1 if tile == size else TILES
     return [Block.of(Axes(tile), tiles, cuts[k : k + tiles + 1]) for k in range(0, len(cuts) - 1, tiles)]
 
 
@@ -135,13 +145,13 @@ class Layout:
         self._codes = [factor.codes if arranged.codes is None else arranged.codes for factor, arranged in others]
         tile = tile if units.n * _UNITS_IN_A_TILE <= tile * units.count else size
         self.width, self.usual = _usual_room(factors, tile)
-        self.size, self._whole, self._tiles = size, _usual_room(factors, size)[1], size // tile
+        self.size, self._whole, self._tiles = size, _usual_room(factors, size)[1], 1 if tile == size else TILES
 
         starts, strips = bounds_of(sizes), bounds_of((sizes + (self.width - 1)) // self.width)
         edges = [x if lead.unit is None else x[lead.bounds] for x in (starts, strips)]
         self.blocks = list(self._pack([*edges, np.arange(units.count + 1), *(each.bounds for each in self.factors)]))
         count, length = int(strips[-1]), max(b.spans.strips.start + b.tiles * b.room.strips for b in self.blocks) + 1
-        self._owners = run_numbers(strips, length)
+        self._owners = _run_numbers(strips, length)
         self._bounds = np.arange(0, length * self.width, self.width, dtype=np.int32)
         self._bounds[:count] += (starts - self.width * strips).astype(np.int32).take(self._owners[:count])
         self._bounds[count:] = starts[-1]

@@ -25,7 +25,7 @@ def draw_keys(keys: np.ndarray, lot: range) -> np.ndarray:
 
 
 def lots(count: int, records: int, runtime: Runtime) -> Iterator[range]:
-    """The draws in lots that fill a few blocks, so memory does not grow with their number."""
+    """The draws in lots that fill a block or two, so memory does not grow with their number."""
     size = max(int(1.95 * runtime.block) // max(records, 1), 1)
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
@@ -51,7 +51,7 @@ def totals(load: Load, clusters: Partition, times: int) -> np.ndarray:
     """(draws, clusters): the outcomes stay on the device."""
     last = Sums(Stage(stages.outcome_sums), None, clusters.repeated(times))
     finish(load, last)
-    return last.totals()[0].reshape(times, -1)
+    return last.totals().reshape(times, -1)
 
 
 def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, lot: range) -> np.ndarray:

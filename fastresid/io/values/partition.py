@@ -12,8 +12,6 @@ from fastresid.io.values.columns import decoded
 from fastresid.memory import pooled
 from fastresid.threads import in_chunks
 
-_SHORT = 4096  # values, below which a call into Arrow costs more than it saves
-
 
 def flat(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     if isinstance(column, pa.Array):
@@ -65,20 +63,6 @@ def gathered(values: np.ndarray, index: np.ndarray) -> np.ndarray:
     out = pooled(len(index), values.dtype)
     list(in_chunks(lambda rows: values.take(index[rows], out=out[rows], mode="wrap"), len(index)))
     return out
-
-
-def run_numbers(bounds: np.ndarray, length: int) -> np.ndarray:
-    """0, 1, ... repeated over runs with these bounds, the last of which goes on to `length`.
-
-    Unlike np.repeat, Arrow gives aligned memory and lets other threads run meanwhile.
-    """
-    ends = bounds[1:].astype(np.int32)
-    ends[-1] = length
-    if length < _SHORT:
-        return np.arange(len(ends), dtype=np.int32).repeat(ends - bounds[:-1])
-    children = [pa.array(ends), pa.array(np.arange(len(ends), dtype=np.int32))]
-    kind = pa.run_end_encoded(pa.int32(), pa.int32())
-    return pc.run_end_decode(pa.RunEndEncodedArray.from_buffers(kind, length, [None], 0, 0, children)).to_numpy()
 
 
 def stable_order(codes: np.ndarray) -> np.ndarray:

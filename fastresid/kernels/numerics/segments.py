@@ -39,24 +39,10 @@ class Strips:
         self.never, self._sizes = bounds[0] < 0, bounds[1:] - bounds[:-1]
         self.filled = jnp.arange(width, dtype=jnp.int32)[:, None] < self._sizes  # the slots that hold a record
 
-    def _windows(self, values: Array) -> Array:
-        """(strips, width), with zeros in empty slots. Copying a window at once is faster than gathering its records."""
-        numbers = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
-        windows = lax.gather(values, self._starts[:, None], numbers, (self._width,), mode="promise_in_bounds")
-        return _masked(windows, jnp.arange(self._width, dtype=jnp.int32) < self._sizes[:, None])
-
-    def arrange(self, tree: Any, *, zeroed: bool = False) -> Any:
-        """Each per-record array as (width, strips). Unless `zeroed`, empty slots read on into the next cluster."""
-
-        def arranged(values: Array) -> Array:
-            slots = take(values, self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None])
-            return apart(_masked(slots, self.filled) if zeroed else slots, self.never)
-
-        return jax.tree.map(lambda x: arranged(x) if jnp.ndim(x) == 1 else x, tree)
-
-    def totals(self, *values: Array) -> list[Array]:
-        """Each per-record array summed by cluster."""
-        return sums([[self._windows(x)[:, k] for k in range(self._width)] for x in values], self.owners, self._clusters)
+    def arrange(self, tree: Any) -> Any:
+        """Each per-record array as (width, strips). Empty slots read on into the next cluster."""
+        slots = self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None]
+        return jax.tree.map(lambda x: apart(take(x, slots), self.never) if jnp.ndim(x) == 1 else x, tree)
 
     def sums(self, tree: Any) -> Any:
         """Each array in strips summed by cluster."""
@@ -72,12 +58,6 @@ class Strips:
         return lax.scatter_max(
             jnp.zeros(count, jnp.int32), self._starts[:, None], windows, numbers, mode="promise_in_bounds"
         )
-
-
-def _masked(values: Array, kept: Array) -> Array:
-    """Zero where not `kept`. Beside a gather, jnp.where would become a branch."""
-    bits = lax.bitcast_convert_type(values, jnp.int64) & -kept.astype(jnp.int64)
-    return lax.bitcast_convert_type(bits, values.dtype)
 
 
 def take(values: Array, index: Array) -> Array:
