@@ -19,7 +19,7 @@ from fastresid.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Records in a block of one tile. This shape and a small one serve every input size, so new sizes reuse compiled kernels.
+# Records in a block of one tile. This shape and a small one serve all sizes of input, which so share their kernels.
 # On a CPU, arrays a power of two apart would evict each other from the cache.
 _SMALLEST, _CPU_TILE = 4132, 4 * 4132
 CPU_BLOCK, GPU_BLOCK = 8 * _CPU_TILE, 1 << 20

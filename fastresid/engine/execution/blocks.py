@@ -51,6 +51,9 @@ class Columns:
         self.stage, self._inputs, self.flags = stage, inputs, list[Any]()
         self.values = [pooled(n) for _ in range(columns)]
 
+    def clear(self) -> None:
+        self.flags.clear()
+
     def spent(self, block: Block) -> list[Any] | None:
         """Arrays for a block of several tiles to write into: this thread's last, if they fit."""
         if block.tiles == 1:
@@ -80,6 +83,10 @@ class Sums:
         self.stage, self._inputs, self.parts, self.flags = stage, inputs, parts, list[Any]()
         self.needs_order = needs_order  # whether the stage takes the modes to the records in order, or only in strips
         self._pieces: dict[int, tuple[np.ndarray, Any]] = {}
+
+    def clear(self) -> None:
+        self.flags.clear()
+        self._pieces.clear()
 
     @property
     def clusters(self) -> Partition:
@@ -114,12 +121,14 @@ class Sums:
 Finisher = Columns | Sums
 
 
-def _layout(job: Job, factors: list[Partition], units: Partition) -> Layout:
+def _layout(job: Job, factors: list[Partition], units: Partition, *, dear: bool = False) -> Layout:
+    """In the smallest usual block that will do. `dear` work on few records is worth one that is smaller still."""
     size, large = job.runtime.block_for(units.n), job.runtime.block
-    layout = Layout(factors, units, size, job.runtime.tile(size))
-    if size < large and not layout.is_usual:  # spare a compilation for one more shape
-        return Layout(factors, units, large, job.runtime.tile(large))
-    return layout
+    sizes = [size // 8, size] if dear and units.n < size else [size]
+    for smaller in sizes if size < large else ():
+        if (layout := Layout(factors, units, smaller, smaller)).is_usual:
+            return layout
+    return Layout(factors, units, large, job.runtime.tile(large))
 
 
 def _send(
@@ -145,9 +154,10 @@ def _send(
 
 
 def finish(load: Load, last: Finisher) -> None:
-    """Runs a last stage alone. If it needs the modes, they are in the load's conditional predictor."""
+    """Runs a last stage alone, in place of any earlier run. If it needs the modes, they are in the load's conditional predictor."""
     n, runtime = len(load.records.eta), load.job.runtime
     layout = None
+    last.clear()
     if isinstance(last, Sums):
         clusters = last.clusters
         layout = _layout(load.job, [clusters], clusters)
@@ -172,7 +182,7 @@ def solve(
     ranking = sorted(range(len(effects)), key=merit, reverse=True)  # the first is cut into strips
     effects, runtime = [effects[k] for k in ranking], load.job.runtime
     partitions = [effect.clusters for effect in effects]
-    layout = _layout(load.job, partitions, units_of(partitions, groups))
+    layout = _layout(load.job, partitions, units_of(partitions, groups), dear=solver.task == "search")
     if last is not None and last.by_record and not (layout.order is None and layout.is_usual):
         last = None
     # Elsewhere a start in float32 would not repay its compiling.

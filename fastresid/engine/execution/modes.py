@@ -18,6 +18,7 @@ from fastresid.kernels.modes import MAX_STEPS, Found, Solver
 from fastresid.kernels.posterior import EFFECT_LIMIT
 from fastresid.memory import pooled
 
+_SAME = 1e-7  # prior sds: a search that moves a mode less has found it again
 _FAR = 0.25  # conditional sds: supplied modes further than this from stationary are reported
 
 
@@ -25,15 +26,15 @@ def highest_modes(
     load: Load, effects: Sequence[Effect], groups: Partition, last: Finisher | None = None, *, curvature: bool = False
 ) -> tuple[list[Found], bool]:
     """As `blocks.solve`. Where there may be several modes, the units that are left in doubt are searched."""
+    found, finished = solve(load, effects, groups, Solver("climb", curvature), last)
     if has_one_mode(load.job.family, load.job.link):
-        return solve(load, effects, groups, Solver("climb", curvature), last)
-    found, _ = solve(load, effects, groups, Solver("climb", curvature))
+        return found, finished
     units = units_of([effect.clusters for effect in effects], groups)
     in_doubt = np.zeros(units.count, bool)
     for effect, own in zip(effects, found, strict=True):
         in_doubt[units.at(effect.clusters.first[own.converged & ~own.settled])] = True
     if not in_doubt.any():
-        return found, False
+        return found, finished
     rows, doubtful, places = np.flatnonzero(units.spread(in_doubt)), [], []
     for effect, own in zip(effects, found, strict=True):
         clusters, kept = effect.clusters.only(rows)
@@ -43,6 +44,8 @@ def highest_modes(
         places.append(kept)
     load = load._replace(records=per_record(lambda x: x[rows], load.records))
     higher, _ = solve(load, doubtful, units.only(rows)[0], Solver("search", curvature))
+    if all(np.abs(own.u - old.start).max() < _SAME for own, old in zip(higher, doubtful, strict=True)):
+        return found, finished
     found = jax.tree.map(np.array, found)  # the device's own arrays are read-only
     for own, kept, better in zip(found, places, higher, strict=True):
         for old, new in zip(own, better, strict=True):
