@@ -35,6 +35,7 @@ def in_small_pieces(function):
         return function()
 
 
+@pytest.mark.slow
 @given(sizes, seeds, st.sampled_from(["sorted", "shuffled", "returning"]), st.sampled_from([None, 3, 17]))
 def test_chunks_and_block_size(sizes, seed, arrangement, per_group):
     frame = pd.DataFrame(oracle.simulated(MODEL, sizes, seed))

@@ -65,6 +65,7 @@ def test_two_factors_on_shuffled_rows(nested):
     assert_stationary(model, {name: values[order] for name, values in data.items()}, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys"), [("gamma", {}), ("betabinomial", {}), ("nbinom2", {"terms": ("1", "x"), "sd": (0.8, 0.5)})]
 )

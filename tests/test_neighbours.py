@@ -98,6 +98,7 @@ def test_every_verb_beside_every_fault(verb, fault):
     assert_as_if_alone(verb, MODEL, *inputs(fault, 0, "in order"))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @example("check", "overflow", 0, "in order", CROSSED)
 @given(

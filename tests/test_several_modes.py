@@ -49,6 +49,7 @@ def test_a_beta_binomial_cluster_takes_the_highest_mode():
     assert modes(data, model)[0] == pytest.approx(want, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sd", "keys", "truth", "centre", "block"),
     [
@@ -69,6 +70,7 @@ def test_no_point_of_a_grid_is_higher(family, sd, keys, truth, centre, block, mo
     assert np.all(ours > heights.max(axis=1) - 1e-9)
 
 
+@pytest.mark.slow
 def test_with_a_random_slope():
     model = oracle.model_of("poisson", (1.0, 1.0), ("1", "x"), zero_inflation=0.1)
     data = oracle.simulated(model.replace(zero_inflation=0.6), [1, 2, 3, 6] * 25, centre=2.5)
@@ -79,6 +81,7 @@ def test_with_a_random_slope():
     assert np.all(ours > best - 1e-9)
 
 
+@pytest.mark.slow
 def test_with_crossed_factors():
     # With the other factor's effects held near zero, the cluster of zeros is the one of ten above.
     random = [fr.RandomEffect("g", sd=1.5), fr.RandomEffect("h", sd=1e-3)]

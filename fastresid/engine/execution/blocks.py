@@ -1,6 +1,7 @@
 """Sends records to the device a block at a time, and gathers what comes back."""
 
-import threading
+import collections
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from fastresid.kernels.scene import Cargo, Finished
 from fastresid.memory import pooled
 
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
-_scratch = threading.local()
+# For each device, the columns of a few finished blocks. Writing over them spares fresh arrays' page faults.
+_spent: dict[Any, collections.deque[list[Any]]] = collections.defaultdict(lambda: collections.deque(maxlen=3))
 
 
 class Load(NamedTuple):
@@ -54,13 +56,16 @@ class Columns:
     def clear(self) -> None:
         self.flags.clear()
 
-    def spent(self, block: Block) -> list[Any] | None:
-        """Arrays for a block of several tiles to write into: this thread's last, if they fit."""
+    def spent(self, block: Block, device: Any) -> list[Any] | None:
+        """Arrays for a block of several tiles to write into: an earlier block's, if they fit."""
         if block.tiles == 1:
             return None
-        size, columns = block.tiles * block.room.records, vars(_scratch).pop("columns", [])
-        fits = len(columns) == len(self.values) and len(columns[0]) == size
-        return columns if fits else [pooled(size) for _ in self.values]
+        size = block.tiles * block.room.records
+        with contextlib.suppress(IndexError):
+            columns = _spent[device].pop()
+            if len(columns) == len(self.values) and len(columns[0]) == size:
+                return columns
+        return [pooled(size) for _ in self.values]
 
     def inputs(self, block: Block) -> Any:
         return block.take(self._inputs)
@@ -140,7 +145,7 @@ def _send(
     recipe = Recipe(
         job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last.stage if last else None
     )
-    spent = last.spent(block) if isinstance(last, Columns) else None
+    spent = last.spent(block, job.runtime.device) if isinstance(last, Columns) else None
     arguments = extent, block.take(load.records), factors, last and last.inputs(block)
     on_device = job.runtime.start(kernel.run, (recipe,), spent, *arguments, donate=True)
     results = job.runtime.fetch(on_device)
@@ -148,13 +153,15 @@ def _send(
         raise Unsound
     if last is not None:
         last.collect(layout, block, results.finished)
+    found = results.factors
     if spent:
-        _scratch.columns = on_device.finished.by_record
-    return results.factors
+        del results  # while its views last, the columns cannot be donated
+        _spent[job.runtime.device].append(on_device.finished.by_record)
+    return found
 
 
 def finish(load: Load, last: Finisher) -> None:
-    """Runs a last stage alone, in place of any earlier run. If it needs the modes, they are in the load's conditional predictor."""
+    """Runs a last stage alone, in place of any earlier run. Any modes are in the load's conditional predictor."""
     n, runtime = len(load.records.eta), load.job.runtime
     layout = None
     last.clear()
