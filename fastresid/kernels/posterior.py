@@ -227,7 +227,8 @@ class CanonicalPosterior(Posterior):
         y, odds, self._trials = jax.tree.map(
             lambda x: jnp.where(self.real, x, 0.0), (self.d.y, self.exp_eta, self.d.trials)
         )
-        self._total, self._odds = self.by_cluster(0, y, odds) if self._pooled else (*self.by_cluster(0, y), odds)
+        sums = self.by_cluster(0, y, odds) if self._pooled else [*self.by_cluster(0, y), odds]
+        self._total, self._odds = sums[0], sums[1]
 
     def _moments(self, b: Array, odds: Array, trials: Array | None) -> list[Array]:
         """The mean and variance of each cluster's total."""
