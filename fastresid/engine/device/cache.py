@@ -109,11 +109,13 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
             path = folder and folder / hashlib.sha256(name.encode()).hexdigest()
             kernel = path and _load(path, device)
             if not kernel:
+                # Newer JAX types an earlier kernel's result with its layout, which a loop's other values would lack.
+                shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
                 options = _CPU_OPTIONS if device.platform == "cpu" else {}
                 with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                     lowered = jax.jit(
                         functools.partial(function, *static), donate_argnums=(0,) if donate else ()
-                    ).lower(*args)
+                    ).lower(*shapes)
                 kernel = lowered.compile(options)
                 # A call into LAPACK needs set-up that only tracing does: loaded elsewhere, it would crash.
                 if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):
