@@ -1,6 +1,8 @@
 """Slow, plain computations with SciPy and mpmath, which share no code with fastresid."""
 
+import distributions
 import numpy as np
+import pytest
 from scipy import special, stats
 
 import fastresid as fr
@@ -23,29 +25,71 @@ FAMILIES = {
     "gamma": {"link": "log", "shape": 3.0},
     "beta": {"link": "logit", "precision": 9.0},
     "betabinomial": {"link": "logit", "precision": 6.0, "trials": "n"},
+    "genpois": {"link": "log", "phi": 2.2},
+    "lognormal": {"link": "log", "sigma": 0.9},
+    "tweedie": {"link": "log", "phi": 1.3, "power": 1.4},
+    "t": {"link": "identity", "sigma": 0.7, "df": 4.5},
+    "ordbeta": {"link": "logit", "precision": 7.0, "lower_cut": -1.5, "upper_cut": 2.0},
 }
+FAMILIES |= {f"truncated_{name}": FAMILIES[name] for name in ("poisson", "nbinom2", "nbinom1", "genpois")}
+COMMON = ("gaussian", "binomial", "poisson", "nbinom2")
+
+
+def case(family, *others):
+    """Arguments for a test. Each family compiles its own kernels, so only the common ones are in the quick tests."""
+    return pytest.param(family, *others, marks=() if family in COMMON else pytest.mark.slow)
+
+
+EVERY = list(map(case, FAMILIES))
+
+
+def lognormal(mu, sigma):
+    variance = np.log1p((sigma / mu) ** 2)
+    return stats.lognorm(np.sqrt(variance), scale=mu * np.exp(-variance / 2))
+
+
+def at_mean(family, mu, n, **parameters):
+    """The distribution of outcomes where the inverse link is `mu`."""
+    if family.startswith("truncated_"):
+        return distributions.Truncated(at_mean(family.removeprefix("truncated_"), mu, n, **parameters))
+    found = {
+        "gaussian": lambda mu, sigma: stats.norm(mu, sigma),
+        "binomial": lambda mu: stats.binom(n, mu),
+        "poisson": stats.poisson,
+        "nbinom2": lambda mu, theta: stats.nbinom(theta, theta / (theta + mu)),
+        "nbinom1": lambda mu, alpha: stats.nbinom(mu / alpha, 1 / (1 + alpha)),
+        "gamma": lambda mu, shape: stats.gamma(shape, scale=mu / shape),
+        "beta": lambda mu, precision: stats.beta(mu * precision, (1 - mu) * precision),
+        "betabinomial": lambda mu, precision: stats.betabinom(n, mu * precision, (1 - mu) * precision),
+        "genpois": distributions.GeneralisedPoisson,
+        "lognormal": lognormal,
+        "tweedie": distributions.Tweedie,
+        "t": lambda mu, sigma, df: stats.t(df, mu, sigma),
+        "ordbeta": distributions.OrderedBeta,
+    }[family](mu, **parameters)
+    return distributions.FromSciPy(found) if hasattr(found, "dist") else found
 
 
 def distribution(model, eta, n=1):
-    """The SciPy distribution of outcomes at a predictor, without zero inflation."""
-    mu = INVERSE[model.link](eta)
-    (s,) = [value for _, value in model.parameters] or [None]
-    n = n if model.trials else 1
-    return {
-        "gaussian": lambda: stats.norm(mu, s),
-        "binomial": lambda: stats.binom(n, mu),
-        "poisson": lambda: stats.poisson(mu),
-        "nbinom2": lambda: stats.nbinom(s, s / (s + mu)),
-        "nbinom1": lambda: stats.nbinom(mu / s, 1 / (1 + s)),
-        "gamma": lambda: stats.gamma(s, scale=mu / s),
-        "beta": lambda: stats.beta(mu * s, (1 - mu) * s),
-        "betabinomial": lambda: stats.betabinom(n, mu * s, (1 - mu) * s),
-    }[model.family]()
+    """Of outcomes at a predictor, without zero inflation."""
+    return at_mean(model.family, INVERSE[model.link](eta), n if model.trials else 1, **dict(model.parameters))
+
+
+def has_hurdle(family):
+    return family in ("gamma", "beta", "lognormal") or family.startswith("truncated_")
+
+
+def steps(model, y, eta, n=1):
+    """The chances below, at and above one outcome, zero inflation included."""
+    zero, hurdle = model.zero_inflation or 0, y == 0 and has_hurdle(model.family)
+    own = np.multiply.outer([0, 0, 1], np.ones_like(eta)) if hurdle else distribution(model, eta, n).steps(y)
+    return [(1 - zero) * chance + zero * side for chance, side in zip(own, (y > 0, y == 0, 0), strict=True)]
 
 
 def log_density(model, y, eta, n=1):
-    d = distribution(model, eta, n)
-    value = d.logpmf(y) if hasattr(d, "logpmf") and hasattr(d.dist, "pmf") else d.logpdf(y)
+    value = distribution(model, eta, n).log_density(y)
+    if has_hurdle(model.family):
+        value = np.where(y == 0, -np.inf, value)
     if zero := model.zero_inflation:
         value = np.logaddexp(np.log1p(-zero) + value, np.where(y == 0, np.log(zero), -np.inf))
     return value

@@ -12,10 +12,9 @@ import numpy as np
 import oracle
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
 
 from fastresid.kernels import families
-from fastresid.kernels.families import FAMILIES, ZERO_INFLATED, ZeroInflated
+from fastresid.kernels.families import FAMILIES, ZERO_INFLATED
 from fastresid.kernels.families.base import Data, Family
 from fastresid.kernels.links import LINKS
 
@@ -23,7 +22,13 @@ DIGITS, STEP = 60, "1e-22"  # central differences then keep some 25 digits, afte
 # Compiling takes most of the time. The engine compiles for a CPU without the simplifier too.
 QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
 VAST = 1e300  # a slope in the zero inflation, where that is 0, may be beyond float64
-PARAMETERS = {"zero_inflation": (0.0, 1e-6, 0.3, 0.999)}
+PARAMETERS = {
+    "zero_inflation": (0.0, 1e-6, 0.3, 0.999),
+    "power": (1.05, 1.5, 1.95),
+    "phi": (0.3, 1.0, 8.0, 300.0),
+    "lower_cut": (-8.0, 0.0),
+    "upper_cut": (0.01, 3.0),
+}
 SCALES = (1e-3, 0.4, 1.0, 8.0, 1e5)  # of any other parameter; Stirling's series takes over at 8
 PREDICTORS = (-9.0, -1.0, 0.0, 2.0, 9.0)
 INVERSE = {"identity": lambda x: x, "log": mp.exp, "logit": lambda x: 1 / (1 + mp.exp(-x))}
@@ -55,6 +60,51 @@ def betabinomial(y, n, mu, precision):
     return log_choose(n, y) + log_beta(a + y, b + n - y) - log_beta(a, b)
 
 
+def student(y, n, mu, sigma, df):
+    return (
+        -(df + 1) / 2 * mp.log(1 + ((y - mu) / sigma) ** 2 / df) - log_beta(df / 2, 0.5) - mp.log(sigma * mp.sqrt(df))
+    )
+
+
+def lognormal(y, n, mu, sigma):
+    variance = mp.log(1 + (sigma / mu) ** 2)
+    return -((mp.log(y / mu) + variance / 2) ** 2) / variance / 2 - mp.log(y * mp.sqrt(2 * mp.pi * variance))
+
+
+def genpois(y, n, mu, phi):
+    rate, spread = mu / mp.sqrt(phi), 1 - 1 / mp.sqrt(phi)
+
+    def term(k):
+        bracket = rate + spread * k
+        return rate * bracket ** (k - 1) * mp.exp(-bracket) / mp.factorial(k) if bracket > 0 or k == 1 else 0
+
+    return mp.log(term(y) / (mp.fsum(map(term, range(41))) if rate + spread * 40 < 0 else 1))
+
+
+def tweedie(y, n, mu, phi, power):
+    count, scale = mu ** (2 - power) / phi / (2 - power), phi * (power - 1) * mu ** (power - 1)
+    return -count - y / scale + (tweedie_series(y, phi, power) if y else 0)
+
+
+@functools.cache
+def tweedie_series(y, phi, power):
+    shape, likely = (2 - power) / (power - 1), y ** (2 - power) / phi / (2 - power)
+    log_z = mp.log(likely) + shape * mp.log(shape * likely)
+    counts = range(max(int(likely - 14 * likely**0.5), 1), int(likely + 14 * likely**0.5) + 40)
+    return mp.log(mp.fsum(mp.exp(k * log_z - mp.loggamma(k + 1) - mp.loggamma(k * shape)) for k in counts) / y)
+
+
+def ordbeta(y, n, mu, precision, lower_cut, upper_cut):
+    above = [1 / (1 + mp.exp(cut) * (1 - mu) / mu) for cut in (lower_cut, upper_cut)]
+    if y in (0, 1):
+        return mp.log(above[1] if y else 1 - above[0])
+    return mp.log(above[0] - above[1]) + beta(y, n, mu, precision)
+
+
+def truncated(whole):
+    return lambda y, *others, **keys: whole(y, *others, **keys) - mp.log(-mp.expm1(whole(mp.mpf(0), *others, **keys)))
+
+
 LOG_DENSITIES = {
     "gaussian": lambda y, n, mu, sigma: -(((y - mu) / sigma) ** 2) / 2 - mp.log(sigma * mp.sqrt(2 * mp.pi)),
     "binomial": lambda y, n, mu: log_choose(n, y) + y * mp.log(mu) + (n - y) * mp.log(1 - mu),
@@ -64,18 +114,19 @@ LOG_DENSITIES = {
     "gamma": gamma,
     "beta": beta,
     "betabinomial": betabinomial,
+    "t": student,
+    "lognormal": lognormal,
+    "genpois": genpois,
+    "tweedie": tweedie,
+    "ordbeta": ordbeta,
 }
-DISTRIBUTIONS = {
-    "gaussian": lambda n, mu, sigma: stats.norm(mu, sigma),
-    "binomial": stats.binom,
-    "poisson": lambda n, mu: stats.poisson(mu),
-    "nbinom2": lambda n, mu, theta: stats.nbinom(theta, theta / (theta + mu)),
-    "nbinom1": lambda n, mu, alpha: stats.nbinom(mu / alpha, 1 / (1 + alpha)),
-    "gamma": lambda n, mu, shape: stats.gamma(shape, scale=mu / shape),
-    "beta": lambda n, mu, precision: stats.beta(mu * precision, (1 - mu) * precision),
-    "betabinomial": lambda n, mu, precision: stats.betabinom(n, mu * precision, (1 - mu) * precision),
+LOG_DENSITIES |= {
+    f"truncated_{name}": truncated(LOG_DENSITIES[name]) for name in ("poisson", "nbinom2", "nbinom1", "genpois")
 }
-OUTCOMES = {"gaussian": (-3.0, 0.0, 2.0, 50.0), "gamma": (1e-5, 1.0, 7.5, 8e3), "beta": (1e-5, 0.27, 0.5, 1 - 1e-5)}
+OUTCOMES = dict.fromkeys(["gaussian", "t"], (-3.0, 0.0, 2.0, 50.0)) | dict.fromkeys(
+    ["gamma", "lognormal"], (1e-5, 1.0, 7.5, 8e3)
+)
+OUTCOMES |= {"beta": (1e-5, 0.27, 0.5, 1 - 1e-5), "ordbeta": (0.0, 1e-5, 0.5, 1.0), "tweedie": (0.0, 1e-5, 1.0, 300.0)}
 COUNTS = (0.0, 1.0, 8.0, 8000.0)
 SUCCESSES = ((0.0, 1.0), (1.0, 1.0), (0.0, 12.0), (6.0, 12.0), (12.0, 12.0), (1300.0, 5000.0))  # with their trials
 
@@ -94,22 +145,31 @@ class Case(NamedTuple):
 
 EVERY = [*FAMILIES.values(), *ZERO_INFLATED.values()]
 CASES = [Case(f, f.has_trials) for f in EVERY] + [Case(f, False) for f in EVERY if f.name == "binomial"]
-cases = pytest.mark.parametrize("case", CASES, ids=str)
+cases = pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=oracle.case(case.family.name).marks) for case in CASES], ids=str
+)
 
 
 @functools.cache
 def points(case):
     """Outcomes, trials, and the arguments to differentiate in: each at a grid of edges, then at seeded values."""
     family, rng = case.family, np.random.default_rng(0)
-    outcomes = [(y, 1.0) for y in OUTCOMES.get(family.name, COUNTS)]
+    outcomes = [(y, 1.0) for y in sorted({0.0, *OUTCOMES.get(family.name, COUNTS)}) if family.support.holds(y)]
     if family.has_trials:
         outcomes = SUCCESSES if case.trials else SUCCESSES[:2]
     grids = {"eta": PREDICTORS} | {name: PARAMETERS.get(name, SCALES) for name in family.parameters}
     rows = [(*outcome, *rest) for outcome, *rest in itertools.product(outcomes, *grids.values())]
-    draw = {"eta": lambda: rng.normal(0, 2), "zero_inflation": rng.random}
+    draw = {"eta": lambda: rng.normal(0, 2), "zero_inflation": rng.random, "power": lambda: rng.uniform(1.1, 1.9)}
+    draw |= {"phi": lambda: rng.lognormal(0, 1) + 0.05, "lower_cut": lambda: -rng.random(), "upper_cut": rng.random}
     for outcome in list(outcomes) * 5:
         rows.append((*outcome, *(draw.get(name, lambda: rng.lognormal(0, 3))() for name in grids)))
     y, n, *values = np.array(rows).T
+    at, possible = dict(zip(grids, values, strict=True)), np.ones(len(y), bool)
+    if oracle.has_hurdle(family.name):
+        possible &= (y > 0) | (at.get("zero_inflation", 0) > 0)
+    if "genpois" in family.name:
+        possible &= (y < 2) | (np.exp(at["eta"]) + (np.sqrt(at["phi"]) - 1) * y > 0)
+    y, n, *values = np.array(rows)[possible].T
     return y, n, dict(zip(grids, values, strict=True))
 
 
@@ -123,7 +183,7 @@ def expected(case):
         return LOG_DENSITIES[case.family.name](mp.mpf(y), mp.mpf(n), INVERSE[case.link](eta), **parameters)
 
     def log_density(y, n, zero_inflation=0, **others):
-        value = uninflated(y, n, **others)
+        value = -mp.inf if y == 0 and oracle.has_hurdle(case.family.name) else uninflated(y, n, **others)
         if y == 0 and zero_inflation:
             return mp.log(zero_inflation + (1 - zero_inflation) * mp.exp(value))
         return value + mp.log(1 - zero_inflation)
@@ -171,6 +231,8 @@ def computed(case):
         mean, alone = LINKS[case.link].mean(arguments["eta"]), {"eta": arguments["eta"]}
         return {
             "value": log_density({}),
+            "log ratio": case.family.log_ratio(mean, data(arguments)),
+            "ceiling": case.family.ceiling(data(arguments)),
             "jvp": jvp(arguments),
             "jvp alone": jvp(alone),
             "grad": grad(arguments),
@@ -195,7 +257,9 @@ def test_derivatives(case, mode):
         want = expected(case)[1][name]
         # A scale's slope is judged in its logarithm, so that a zero cannot pass for the slope in a large one.
         # Terms of up to 1e7 cancel in it, which leaves a rounding error of 1e-9 or so.
-        unit, atol = (1.0, 1e-9) if name in ("eta", "zero_inflation") else (arguments[name], 1e-8)
+        unit, atol = (
+            (1.0, 1e-9) if name in ("eta", "zero_inflation", "lower_cut", "upper_cut") else (arguments[name], 1e-8)
+        )
         close = np.isclose(got * unit, want * unit, rtol=1e-8, atol=atol)
         wrong = ~(np.isfinite(got) & (close | (np.minimum(got, want) > VAST)))
         table = np.column_stack([y, n, *arguments.values(), got, want])[wrong]
@@ -207,22 +271,42 @@ def test_moments(case):
     _, n, arguments = points(case)
     parameters = dict(arguments)
     mu, zero = oracle.INVERSE[case.link](parameters.pop("eta")), parameters.pop("zero_inflation", 0.0)
-    mean, variance = DISTRIBUTIONS[case.family.name](n.astype(int), mu, **parameters).stats()
+    rows = (dict(zip(parameters, row, strict=True)) for _, *row in zip(mu, *parameters.values(), strict=True))
+    found = [
+        oracle.at_mean(case.family.name, *at, **row).stats() for *at, row in zip(mu, n.astype(int), rows, strict=True)
+    ]
+    mean, variance = np.transpose(found)
+    if case.family.name == "t":  # its mean is its centre, even where the integral does not converge
+        mean, variance = mu, np.where(variance < np.inf, variance, np.nan)
     mean, variance = mean / n, variance / n**2
     got = computed(case)["moments"]
     # SciPy's negative binomial takes a probability near 1, which costs it digits.
-    rtol = 1e-6 if case.family.name == "nbinom2" else 1e-10
+    rtol = 1e-6 if case.family.name.endswith("nbinom2") else 1e-10
     assert_allclose(got.mean, (1 - zero) * mean, rtol=rtol)
     assert_allclose(got.comp, 1 - got.mean, rtol=1e-12, atol=1e-15)
     between = zero * (1 - zero) * mean**2  # by the law of total variance
     assert_allclose(got.variance, (1 - zero) * variance + between, rtol=rtol)
 
 
+@cases
+def test_no_mean_rises_above_the_ceiling(case):
+    assert (computed(case)["log ratio"] <= computed(case)["ceiling"] + 1e-9).all()
+
+
+def test_the_lognormal_ceiling_is_near_its_peak():
+    y, mu = np.logspace(-12, 4, 33)[:, None], np.logspace(-14, 4.1, 200_001)
+    peak = oracle.lognormal(mu, 1.0).logpdf(y).max(axis=1) + np.log(y[:, 0] * np.sqrt(2 * np.pi))
+    with jax.enable_x64(True):
+        room = np.asarray(FAMILIES["lognormal"].ceiling(Data(y[:, 0], {"sigma": 1.0}))) - peak
+    assert room.min() > 0 and room[y[:, 0] < 1e3].max() < 0.11
+
+
 def test_every_family_is_listed():
     modules = [
-        importlib.import_module(m.name) for m in pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+        importlib.import_module(m.name) for m in pkgutil.walk_packages(families.__path__, f"{families.__name__}.")
     ]
     classes = {x for module in modules for x in vars(module).values() if isinstance(x, type) and issubclass(x, Family)}
-    assert classes - {Family, ZeroInflated} == {type(family) for family in FAMILIES.values()}
-    assert set(FAMILIES) == set(LOG_DENSITIES) == set(DISTRIBUTIONS) == set(oracle.FAMILIES)
-    assert set(ZERO_INFLATED) == {"binomial", "poisson", "nbinom2", "nbinom1", "betabinomial"}
+    assert (
+        {x.name for x in classes if hasattr(x, "name")} <= set(FAMILIES) == set(LOG_DENSITIES) == set(oracle.FAMILIES)
+    )
+    assert set(FAMILIES) - set(ZERO_INFLATED) == {"gaussian", "t", "ordbeta"}

@@ -1,5 +1,7 @@
 """Marginal moments against mpmath and closed forms, and the array functions under JAX's transformations."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -97,14 +99,14 @@ def test_many_records_with_one_sd_are_interpolated_as_accurately(link, monkeypat
 
 @pytest.mark.parametrize(
     ("family", "link"),
-    [(f, keys["link"]) for f, keys in oracle.FAMILIES.items()] + [("gamma", "inverse"), ("poisson", "sqrt")],
+    [*(oracle.case(f, keys["link"]) for f, keys in oracle.FAMILIES.items()), ("gamma", "inverse"), ("poisson", "sqrt")],
 )
 def test_law_of_total_variance(family, link):
     model = oracle.model_of(family, link=link)
-    zero = 0.2 if family in ("poisson", "nbinom2", "betabinomial") else None
-    keys = {
-        key: value for key, value in model.to_dict().items() if key in ("sigma", "theta", "alpha", "shape", "precision")
-    }
+    zero = (
+        0.2 if family in ("poisson", "nbinom2", "betabinomial", "truncated_nbinom2", "tweedie", "lognormal") else None
+    )
+    keys = dict(model.parameters)
     n, sd = 7 if model.trials else 1, 0.1 if link == "inverse" else 0.6
 
     def moment(k):
@@ -116,6 +118,27 @@ def test_law_of_total_variance(family, link):
 
     got = fr.marginal_variance(1.2, sd, family, link, trials=n if model.trials else None, zero_inflation=zero, **keys)
     assert got == pytest.approx(moment(2) - moment(1) ** 2, rel=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["truncated_poisson", "truncated_nbinom1", "tweedie", "ordbeta"])
+def test_moments_of_a_family_that_is_not_quadratic(family):
+    eta, z = np.linspace(-6, 6, 13), np.linspace(-9, 17, 5001)
+    for sd, copies in itertools.product([0.0, 0.3, 1.0, 3.0], [1, 3000]):  # many records take a table
+        model = oracle.model_of(family, sd)
+        mean, variance = oracle.distribution(
+            model, np.clip(eta[:, None] + sd * z, -25, 25 if family == "ordbeta" else None)
+        ).stats()
+        weights = special.softmax(-z * z / 2)
+        first = mean @ weights
+        data = {"eta": np.tile(eta, copies), "y": np.ones(13 * copies), "g": np.arange(13 * copies)}
+        got = fr.residuals(data, model, "marginal", ["mean", "variance"]).slice(0, 13)
+        assert_allclose(got["marginal_mean"], first, rtol=1e-9)
+        assert_allclose(got["marginal_variance"], (variance + (mean - first[:, None]) ** 2) @ weights, rtol=1e-8)
+    with pytest.warns(fr.FailedGroupsWarning, match="sd is too large to integrate over"):
+        fr.residuals(
+            {"eta": [0], "y": [1], "g": [1]}, oracle.model_of(family, 301 if family == "ordbeta" else 15), "marginal"
+        )
 
 
 def test_array_functions_under_jit_vmap_and_grad():

@@ -30,7 +30,7 @@ def assert_stationary(model, data, tolerance=1e-6):
         assert_allclose(b, sums @ oracle.covariance(block), atol=tolerance)
 
 
-@pytest.mark.parametrize("family", oracle.FAMILIES)
+@pytest.mark.parametrize("family", oracle.EVERY)
 def test_every_family(family):
     model = oracle.model_of(family)
     assert_stationary(model, oracle.simulated(model, SIZES))

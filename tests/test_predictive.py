@@ -14,6 +14,12 @@ from fastresid.engine.binding import keys
 from fastresid.engine.heldout import integrate
 
 KINDS = ["mean", "variance", "quantile"]
+CASES = [oracle.case(family, {}) for family in oracle.FAMILIES]
+CASES += [
+    oracle.case(f, {"zero_inflation": 0.3})
+    for f in ("poisson", "truncated_nbinom2", "gamma", "beta", "lognormal", "tweedie")
+]
+CASES += [oracle.case("genpois", {"phi": 0.6})]
 
 
 @pytest.fixture
@@ -24,18 +30,12 @@ def v(monkeypatch):
 
 
 def log_tails(model, y, eta, n, v):
-    d, zero = oracle.distribution(model, eta, n), model.zero_inflation or 0
-    with np.errstate(divide="ignore"):
-        if not hasattr(d.dist, "pmf"):
+    with np.errstate(all="ignore"):
+        if model.family in ("gaussian", "gamma", "beta", "lognormal") and not model.zero_inflation:
+            d = oracle.distribution(model, eta, n)
             return d.logcdf(y), d.logsf(y)
-        if model.family == "betabinomial":  # SciPy gets the upper tail by subtraction
-            k = np.arange(n + 1).reshape(-1, *[1] * np.ndim(eta))
-            below, above = ((d.pmf(k) * side).sum(axis=0) for side in (k < y, k > y))
-        else:
-            below, above = d.cdf(y - 1), d.sf(y)
-        share = v if y == 0 else 1
-        lower, upper = below + v * d.pmf(y), above + (1 - v) * d.pmf(y)
-        return np.log((1 - zero) * lower + zero * share), np.log((1 - zero) * upper + zero * (1 - share))
+        below, at, above = oracle.steps(model, y, eta, n)
+        return np.log(below + v * at), np.log(above + (1 - v) * at)
 
 
 def score(lower, upper):
@@ -79,11 +79,16 @@ def assert_matches(model, data, targets, v, axis):
         assert_allclose(table[f"{target}_quantile_resid"], z, atol=5e-4, rtol=0, err_msg=target)
 
 
-@pytest.mark.parametrize("family", oracle.FAMILIES)
-def test_quantiles_at_a_known_mean(family, v):
-    model = oracle.model_of(family, 1.5)
-    data = oracle.simulated(model, [3] * 60, slope=1.0 if family == "beta" else 2.5)
-    data["y"] = np.clip(data["y"], 1e-12, 1 - 1e-12) if family == "beta" else data["y"]
+@pytest.mark.parametrize(("family", "keys"), CASES)
+def test_quantiles_at_a_known_mean(family, keys, v):
+    model = oracle.model_of(family, 1.5, **keys)
+    data = oracle.simulated(
+        model, [3] * 60, slope=2.5 if family in (*oracle.COMMON, "nbinom1", "gamma", "betabinomial") else 1.0
+    )
+    if family == "beta":
+        data["y"] = np.where(data["y"] > 0, np.clip(data["y"], 1e-12, 1 - 1e-12), 0 if keys else 1e-12)
+    if keys.get("phi", 1) < 1:  # the typical mean would make large counts impossible
+        data["eta"] = np.log(data["y"] + np.abs(data["w"]))
     want = np.array([score(*log_tails(model, *row, v)) for row in zip(data["y"], data["eta"], data["n"], strict=True)])
     got = oracle.column(fr.residuals(data, model, "typical", "quantile"), "typical_quantile_resid")
     assert np.isfinite(got).all()
@@ -125,13 +130,49 @@ def test_worked_steps_and_far_tails(v):
     assert z("gamma", 1e4, 0.0) == pytest.approx(-special.ndtri_exp(float(tail)))
 
 
+def test_structural_zeros_lie_below_a_count_far_under_its_mean(v):
+    model = oracle.model_of("poisson", 0.05, zero_inflation=0.3)
+    data = {"g": [1, 2, 3, 4], "y": [1.0] * 4, "eta": np.log([40, 150, 1000, 5000])}
+    table = fr.residuals(data, model, ["typical", "sequential"], "quantile")
+    for target in ("typical", "sequential"):
+        assert_allclose(table[f"{target}_quantile_resid"], stats.norm.ppf(0.3), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "keys", "outcomes"),
+    [
+        *(
+            ("tweedie", {"phi": phi, "power": power}, [0, 1e-6, 0.05, 1, 3, 80])
+            for phi in (0.01, 30)
+            for power in (1.02, 1.5, 1.97)
+        ),
+        *(("t", {"df": df}, [-1e6, -30, 0, 0.01, 2, 1e3]) for df in (0.3, 1, 40, 1e9)),
+        *(("lognormal", {"sigma": sigma}, [1e-9, 0.05, 1, 1.1, 1e3]) for sigma in (0.01, 100)),
+        *(("genpois", {"phi": phi}, [0, 1, 2, 55, 400]) for phi in (0.95, 1, 40)),
+        *(("ordbeta", {"precision": precision}, [0, 1e-9, 0.3, 0.999, 1]) for precision in (0.1, 5e3)),
+        ("truncated_poisson", {}, [1, 2, 3, 7, 55, 400]),
+        *(("truncated_nbinom2", {"theta": theta}, [1, 2, 3, 55, 400]) for theta in (0.001, 50)),
+        *(("truncated_nbinom1", {"alpha": alpha}, [1, 2, 3, 55, 400]) for alpha in (0.01, 200)),
+        ("gamma", {"zero_inflation": 0.3, "shape": 500}, [0, 1e-3, 1, 50]),
+    ],
+)
+def test_both_tails_at_extreme_parameters(family, keys, outcomes, v):
+    model = oracle.model_of(family, **keys)
+    y, eta = np.array(list(itertools.product(outcomes, [-12, -3, 0, 1, 4, 6]))).T
+    want = np.array([score(*log_tails(model, *row, 1, v)) for row in zip(y, eta, strict=True)])
+    got = fr.residuals({"y": y, "eta": eta, "g": y}, model, "typical", "quantile")["typical_quantile_resid"].to_numpy()
+    near = np.abs(want) < 35  # SciPy underflows beyond
+    assert_allclose(got[near], want[near], atol=1e-4, rtol=0)
+    assert (got[~near] * np.sign(want[~near]) > 34.9).all()
+
+
 ALL = ["marginal", "loo", "sequential"]
 
 
 @pytest.mark.parametrize(
     ("family", "keys"),
-    [(family, {}) for family in oracle.FAMILIES]
-    + [("poisson", {"zero_inflation": 0.3}), ("binomial", {"trials": None, "sd": 4.0}), ("poisson", {"sd": 2.0})],
+    [*CASES, ("binomial", {"trials": None, "sd": 4.0}), ("poisson", {"sd": 2.0})],
 )
 def test_one_term(family, keys, v):
     model = oracle.model_of(family, **keys)

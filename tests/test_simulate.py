@@ -11,17 +11,26 @@ def drawn(data, model, draws, **options):
     return oracle.column(fr.simulate(data, model, draws, **options), "y").reshape(draws, -1)
 
 
-@pytest.mark.parametrize("family", oracle.FAMILIES)
-def test_draws_follow_the_family(family):
-    model = oracle.model_of(family, random=[])
-    eta = np.array([-2, 0.4, 1.0] if family == "beta" else [-3, 0.4, 2.2, 2.4, 5, 14])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        *(oracle.case(family, {}) for family in oracle.FAMILIES),
+        oracle.case("genpois", {"phi": 0.3}),
+        oracle.case("truncated_genpois", {"phi": 0.6}),
+        oracle.case("truncated_nbinom2", {"theta": 0.05, "zero_inflation": 0.4}),
+        oracle.case("gamma", {"zero_inflation": 0.4}),
+    ],
+)
+def test_draws_follow_the_family(family, keys):
+    model = oracle.model_of(family, random=[], **keys)
+    largest = 14 if family in (*oracle.COMMON, "nbinom1", "gamma", "betabinomial", "lognormal", "genpois") else -9
+    eta = np.array([-2, 0.4, 1.0] if family in ("beta", "ordbeta") else [-3, 0.4, 2.2, 2.4, 5, largest])
     n = np.array([1, 40, 300, 7, 2000, 5])[: len(eta)]
     y = drawn({"eta": eta, "n": n}, model, 20_000)
     for k in range(len(eta)):
-        d = oracle.distribution(model, eta[k], n[k])
-        edges = np.unique(d.ppf(np.linspace(0.002, 0.998, 15)))
-        gaps = np.abs((y[:, k, None] <= edges).mean(axis=0) - d.cdf(edges))
-        assert gaps.max() < stats.kstwo.isf(1e-4, 20_000), eta[k]
+        edges = np.unique(np.quantile(y[:, k], np.linspace(0.002, 0.998, 15), method="lower"))
+        cdf = [sum(oracle.steps(model, edge, eta[k], n[k])[:2]) for edge in edges]
+        assert np.abs((y[:, k, None] <= edges).mean(axis=0) - cdf).max() < stats.kstwo.isf(1e-4, 20_000), eta[k]
 
 
 def test_weights_scale_and_zero_inflation():

@@ -57,7 +57,7 @@ def test_normal_tails():
     assert_allclose(log_lower, exact(lambda x: mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x)), x), rtol=3e-13)
 
 
-@pytest.mark.parametrize("name", oracle.FAMILIES)
+@pytest.mark.parametrize("name", oracle.EVERY)
 def test_log_densities(name):
     model = oracle.model_of(name)
     data = oracle.simulated(model, [200])

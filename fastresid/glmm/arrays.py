@@ -1,7 +1,6 @@
 """The array functions: NumPy in and out, or JAX arrays under the caller's jit, vmap and grad."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,8 @@ from fastresid.glmm.requests import KINDS, lacks
 from fastresid.kernels.families.base import Data
 from fastresid.kernels.families.domains import FINITE, NOT_NEGATIVE, POSITIVE
 from fastresid.kernels.links import LINKS
+from fastresid.kernels.marginal import out_of_reach
+from fastresid.kernels.numerics.elementary import forwards
 from fastresid.kernels.residuals import Predictor, residuals
 from fastresid.model.glmm import GLMM
 from fastresid.settings import Settings
@@ -27,7 +28,7 @@ def marginal_mean(eta: Any, sd: Any, link: str = "logit") -> Any:
 def marginal_variance(eta: Any, sd: Any, family: str, link: str | None = None, **keys: Any) -> Any:
     """The variance of an outcome over a normal predictor, by the law of total variance.
 
-    `keys` are as in a model, but hold numbers or arrays: trials, weights, zero_inflation and the family's parameter.
+    `keys` are as in a model, but hold numbers or arrays: trials, weights, zero_inflation and the family's parameters.
     """
     return _compute("variance", None, eta, sd, family, link, **keys)
 
@@ -49,7 +50,9 @@ def _kind(model: GLMM, kind: str, arrays: dict[str, Any]) -> tuple[Any, Any]:
     parameters = {key: arrays[key] for key in family.parameters}
     d = Data(arrays["y"], parameters, arrays.get("trials"), arrays.get("weights"))
     at = Predictor(arrays["eta"], sd=arrays.get("sd"))
-    return residuals(family, link, (kind,), d, at)[kind], link.invalid(at.eta, at.sd, family.means)
+    faults = [link.invalid(at.eta, at.sd, family.means), out_of_reach(family, link, at.eta, at.sd)]
+    faults = [fault for fault in faults if fault is not None]
+    return residuals(family, link, (kind,), d, at)[kind], functools.reduce(jnp.logical_or, faults) if faults else None
 
 
 def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None, **keys: Any) -> Any:
@@ -68,6 +71,9 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
     except ValueError as error:
         raise FastresidError(f"The arrays must broadcast to one shape: {error}") from None
     _refuse_outside_domains(model, arrays if y is not None else arrays | {"y": np.array(np.nan)})
+    for rule in model.rules(variance=kind in ("variance", "pearson")):
+        if np.any(rule.broken(arrays)):
+            raise FastresidError(f"{rule.key} must be {rule.words}.")
     if not (n := int(np.prod(shape))):
         return np.empty(shape)
     arrays = {
@@ -76,7 +82,9 @@ def _compute(kind: str, y: Any, eta: Any, sd: Any, family: str, link: str | None
     values, invalid = Runtime(Settings()).over_records(_kind, (model, kind), n, arrays)
     missing = functools.reduce(np.logical_or, map(np.isnan, arrays.values()))
     if invalid is not None and (invalid := invalid & ~missing).any():
-        raise FastresidError(f"At eta = {arrays['eta'][invalid][0]:g} the {model.link} link can give an invalid mean.")
+        raise FastresidError(
+            f"At eta = {arrays['eta'][invalid][0]:g} the {model.link} link can give an invalid mean, or overflow."
+        )
     values[missing] = np.nan
     return values.reshape(shape)[()]
 
@@ -98,19 +106,4 @@ def _traced(model: GLMM, kind: str, arrays: dict[str, Any]) -> Any:
         out, invalid = _kind(model, kind, dict(zip(arrays, values, strict=True)))
         return out if invalid is None else jnp.where(invalid, jnp.nan, out)
 
-    return _elementwise(function)(*jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in arrays.values())))
-
-
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with its slopes taken forwards, since reverse mode cannot pass through the quadrature's loops."""
-
-    def slope(k: int, *values: Any) -> Any:
-        return jax.jvp(lambda x: function(*values[:k], x, *values[k + 1 :]), [values[k]], [jnp.ones_like(values[k])])[1]
-
-    def rule(values: Any, tangents: Any) -> Any:
-        moving = [k for k, t in enumerate(tangents) if not isinstance(t, jax.custom_derivatives.SymbolicZero)]
-        return call(*values), sum(_elementwise(functools.partial(slope, k))(*values) * tangents[k] for k in moving)
-
-    call: Any = jax.custom_jvp(lambda *values: function(*values))
-    call.defjvp(rule, symbolic_zeros=True)
-    return call
+    return forwards(function)(*jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in arrays.values())))

@@ -72,6 +72,7 @@ def stream_residuals(
     tails = "quantile" in kinds
     direct = not tails and all(is_direct(job.model, name, k) for name in targets for k in kinds)
     job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails=tails, direct=direct)
+    job = dataclasses.replace(job, variances=not {"variance", "pearson"}.isdisjoint(kinds))
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:

@@ -1,4 +1,4 @@
-"""A link's marginal moments at one sd, in forms that cost far less than a quadrature for each record."""
+"""Marginal moments at one sd, in forms that cost far less than a quadrature for each record."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fastresid.kernels.families.base import Moments
 from fastresid.kernels.numerics.elementary import exp, once, polynomial
 from fastresid.kernels.numerics.segments import apart, take
 from fastresid.kernels.numerics.special import ordered
@@ -13,6 +14,20 @@ from fastresid.kernels.quadrature import LinkMoments
 
 REACH, PER_UNIT, DEGREE = 24, 32, 4  # pieces run from -REACH to REACH
 PIECES = 2 * REACH * PER_UNIT
+
+
+def _looked_up(functions: Array, eta: Array) -> list[Array]:
+    below = jnp.floor(eta * PER_UNIT)
+    within = eta * PER_UNIT - below - 0.5
+    first = (jnp.clip(below.astype(jnp.int32), -PIECES // 2, PIECES // 2 - 1) + PIECES // 2) * (DEGREE + 1)
+
+    def value(coefficients: Array) -> Array:
+        total = take(coefficients, first)
+        for k in range(DEGREE):
+            total = total * within + take(coefficients, first + k + 1)
+        return apart(total, first.ravel()[0] < 0)
+
+    return [value(coefficients) for coefficients in functions]
 
 
 class Piecewise(NamedTuple):
@@ -25,18 +40,18 @@ class Piecewise(NamedTuple):
     coefficients: Any
 
     def moments(self, eta: Array, exp_eta: Array | None, spread: bool) -> LinkMoments:
-        below = jnp.floor(eta * PER_UNIT)
-        within = eta * PER_UNIT - below - 0.5
-        first = (jnp.clip(below.astype(jnp.int32), -PIECES // 2, PIECES // 2 - 1) + PIECES // 2) * (DEGREE + 1)
+        tail, *variance = _looked_up(self.coefficients[: 1 + spread], eta)
+        return (*ordered(tail > 0, jnp.abs(tail), 1 - jnp.abs(tail)), variance[0] if spread else None)
 
-        def value(coefficients: Array) -> Array:
-            total = take(coefficients, first)
-            for k in range(DEGREE):
-                total = total * within + take(coefficients, first + k + 1)
-            return apart(total, self.coefficients[0, 0] > 1)
 
-        tail = value(self.coefficients[0])
-        return (*ordered(tail > 0, jnp.abs(tail), 1 - jnp.abs(tail)), value(self.coefficients[1]) if spread else None)
+class Logarithms(NamedTuple):
+    """Likewise, for a family that is not quadratic: the logarithms of its mean, variance and any complement."""
+
+    coefficients: Any
+
+    def moments(self, eta: Array) -> Moments:
+        mean, variance, *comp = map(exp, _looked_up(self.coefficients, eta))
+        return Moments(mean, comp[0] if comp else 1 - mean, variance)
 
 
 class Rational(NamedTuple):

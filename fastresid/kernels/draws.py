@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from fastresid.kernels.numerics.elementary import exp, log, log1p, once
 from fastresid.kernels.numerics.segments import apart, take
-from fastresid.kernels.numerics.special import signed_score, stirling
+from fastresid.kernels.numerics.special import log_rise, signed_score
 from fastresid.kernels.numerics.tails import HUGE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -83,11 +83,6 @@ def count_by_inversion(key: Array, counter: Any, n: Array, p: Array) -> Array:
     return jnp.where(small, jnp.minimum(count, n), jnp.nan)
 
 
-def _log_rise(x: Array, step: Array) -> Array:
-    """log(gamma(x + step) / gamma(x) / x^step)."""
-    return (x + step - 0.5) * log1p(step / x) - step + stirling(x + step) - stirling(x)
-
-
 def count_by_rejection(key: Array, counter: Any, n: Array, p: Array) -> Array:
     """Binomial, with p at most one half, by Hörmann's (1993) transformed rejection. NaN if it is rejected."""
     u, sd = uniform(key, counter) - 0.5, jnp.sqrt(n * p * (1 - p))
@@ -98,7 +93,7 @@ def count_by_rejection(key: Array, counter: Any, n: Array, p: Array) -> Array:
     # The density relative to the mode's, as two ratios of factorials: one for successes and one for failures.
     mode = jnp.floor((n + 1) * p)
     ratio = (k - mode) * log(p * (n - mode + 1) / ((1 - p) * (mode + 1)))
-    ratio -= _log_rise(mode + 1, k - mode) + _log_rise(n - mode + 1, mode - k)
+    ratio -= log_rise(mode + 1, k - mode) + log_rise(n - mode + 1, mode - k)
     height = uniform(key, counter + 1) * (2.83 + 5.1 / b) * sd / (a / (inside * inside) + b)
     accept = (k >= 0) & (k <= n) & (log(height) <= ratio)
     return jnp.where(accept, k, jnp.nan)
@@ -140,11 +135,16 @@ def _until_accepted(attempt: Callable[..., Array], keys: Array, counter: int, va
     return lax.while_loop(lambda queues: jnp.any(queues.waiting > 0), serve, start).values[:size]
 
 
+def inside(y: Array, high: float = np.inf) -> Array:
+    """A draw that lies strictly between 0 and `high`, but may have been rounded to either."""
+    return jnp.clip(y, np.finfo(float).tiny, np.nextafter(high, 0))
+
+
 class Draws:
     """Independent draws, one for each key. Each call takes the next stretch of the keys' streams."""
 
     def __init__(self, keys: Array, real: Array) -> None:
-        self._keys, self._real, self._used = keys, real, 0
+        self._keys, self.real, self._used = keys, real, 0
 
     def _counter(self) -> Any:
         start, self._used = self._used, self._used + _PER_ATTEMPT * (_ATTEMPTS + 1)
@@ -158,7 +158,7 @@ class Draws:
 
     def _log_gamma(self, shape: Any) -> Array:
         """As a logarithm, since a draw of small shape would underflow."""
-        return _until_accepted(log_gamma, self._keys, self._counter(), jnp.where(self._real, jnp.nan, 0.0), shape)
+        return _until_accepted(log_gamma, self._keys, self._counter(), jnp.where(self.real, jnp.nan, 0.0), shape)
 
     def gamma(self, shape: Any) -> Array:
         return exp(self._log_gamma(shape))
@@ -169,8 +169,8 @@ class Draws:
         return 1 / (1 + 1 / odds), 1 / (1 + odds)
 
     def _count(self, n: Any, p: Array) -> Array:
-        counter, p = self._counter(), once(jnp.where(self._real, p, 0.0))
-        counts = jnp.where(self._real, count_by_inversion(self._keys, counter, n, p), 0.0)
+        counter, p = self._counter(), once(jnp.where(self.real, p, 0.0))
+        counts = jnp.where(self.real, count_by_inversion(self._keys, counter, n, p), 0.0)
         return _until_accepted(count_by_rejection, self._keys, counter + _PER_ATTEMPT, counts, n, p)
 
     def poisson(self, mean: Array) -> Array:

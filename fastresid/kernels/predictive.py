@@ -17,7 +17,7 @@ from fastresid.kernels.families.base import FLOOR, Data, Family, finite, has_one
 from fastresid.kernels.links import UNIT, Link, Mean
 from fastresid.kernels.numerics import matrices
 from fastresid.kernels.numerics.elementary import exp, log, once
-from fastresid.kernels.quantile import zero_probability
+from fastresid.kernels.quantile import scaled_tails, shares_beside, zero_probability
 
 COARSE, NARROW = 1, 2
 _UNSEEN = 30.0  # a node this far below the highest, in logarithms, adds nothing to any integral
@@ -176,8 +176,10 @@ class _Grid:
         if "zero" in wanted:
             out["zero"] = average(zero_probability(family, m, r.d, dtype)).astype(top.dtype)
         if "tail" in wanted:
+            if (shares := shares_beside(family, m, r.d)) is not None:
+                out |= {key: average(share) for key, share in shares._asdict().items()}
             shift = joint.max(axis=1, keepdims=True)
-            lower, upper = family.tails(m, r.d, r.v, log_weight - shift, dtype)
+            lower, upper = scaled_tails(family, m, r.d, r.v, log_weight - shift, dtype)
             if margin is not None:
                 lower, upper = jnp.where(margin > 0, lower, 0.0), jnp.where(margin > 0, upper, 0.0)
             below, above = lower.sum(axis=1, dtype=top.dtype), upper.sum(axis=1, dtype=top.dtype)

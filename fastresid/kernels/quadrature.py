@@ -21,10 +21,10 @@ from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, order
 LinkMoments = tuple[Array, Array, Any]
 _LOGIT_PAIRS, _CLOGLOG_PAIRS = 16, 6  # pairs of nodes in one fused loop; the logit needs no more up to sd 1.3
 _WIDE = 100.0  # past this sd it is cheaper to integrate over the link's own distribution
-_UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
+UNDERFLOW = 38.0  # normal scores beyond this carry no representable mass
 
 
-def _step(sd: Array, strip: float) -> Array:
+def trapezoid_step(sd: Array, strip: float) -> Array:
     """The trapezoid step with an error near 1e-12, for an integrand analytic within `strip` of the real line."""
     sd = jnp.maximum(sd, 0.25 * strip)
     return jnp.minimum(2 * math.pi * strip * sd / (28.5 * sd * sd + strip * strip / 2), 0.65)
@@ -32,7 +32,7 @@ def _step(sd: Array, strip: float) -> Array:
 
 def _sum_chunks(chunk: Callable[[Any], Any], pairs: int, step: Array, reach: Array) -> Any:
     """The integrals from chunk(0) + chunk(pairs) + ..., for each record until its nodes reach that normal score."""
-    needed = lax.stop_gradient(jnp.where(reach > 0, jnp.minimum(reach, _UNDERFLOW) * (1 / step) - 0.5, 0.0))
+    needed = lax.stop_gradient(jnp.where(reach > 0, jnp.minimum(reach, UNDERFLOW) * (1 / step) - 0.5, 0.0))
 
     def add(state: tuple[Array, Any]) -> tuple[Array, Any]:
         done, totals = state
@@ -67,7 +67,7 @@ def logit_moments(eta: Array, sd: Array, spread: bool) -> LinkMoments:
     Equal spacing gives g by recurrence, so the nodes need no exponential.
     """
     low, narrow = eta < 0, jnp.where(sd > _WIDE, 0.0, sd)
-    folded, step = jnp.where(low, eta, -eta), lax.stop_gradient(_step(narrow, math.pi))
+    folded, step = jnp.where(low, eta, -eta), lax.stop_gradient(trapezoid_step(narrow, math.pi))
     e, rise = exp(folded), exp(narrow * step)
     square, fall = e * e, 1 / rise
     certain = -math.log(jnp.finfo(eta.dtype).eps)  # log odds past which a probability is 1
@@ -107,9 +107,9 @@ def cloglog_moments(eta: Array, sd: Array, spread: bool) -> LinkMoments:
     ceiling = 0.8 * math.log(jnp.finfo(eta.dtype).max)
     # The upper tail peaks at z = -W / sd with curvature 1 + W, where W is Lambert's function of sd^2 exp(eta).
     rough = log1p(narrow * narrow * exp(jnp.minimum(eta, ceiling)))
-    lambert = jnp.where(low, 0.0, jnp.minimum(rough * (1 - log1p(rough) / (2 + rough)), _UNDERFLOW * narrow))
+    lambert = jnp.where(low, 0.0, jnp.minimum(rough * (1 - log1p(rough) / (2 + rough)), UNDERFLOW * narrow))
     peak = jnp.where(low, jnp.minimum((1 + spread) * narrow * narrow, -eta), 1.03 * lambert) / jnp.maximum(narrow, 1e-9)
-    step = lax.stop_gradient(jnp.minimum(_step(narrow, 1.45), 0.7 / jnp.sqrt(1 + lambert)))
+    step = lax.stop_gradient(jnp.minimum(trapezoid_step(narrow, 1.45), 0.7 / jnp.sqrt(1 + lambert)))
     rise, fall = exp(narrow * step), exp(-narrow * step)
 
     def exp_at(shift: Any) -> Array:

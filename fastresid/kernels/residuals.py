@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from fastresid.kernels.families.base import Data, Family, Moments, weighted
+from fastresid.kernels.families.base import Data, Family, Moments, Shares, weighted
 from fastresid.kernels.links import UNIT, Link
-from fastresid.kernels.numerics.special import signed_score
-from fastresid.kernels.quantile import quantile_residual, zero_probability
+from fastresid.kernels.marginal import integrated_moments
+from fastresid.kernels.quantile import quantile_residual, score_of_tail, zero_probability
 
 
 class Predictor(NamedTuple):
@@ -18,7 +18,7 @@ class Predictor(NamedTuple):
     eta: Any
     exp_eta: Any = None  # if it is at hand
     sd: Any = None  # if the target averages over a normal predictor
-    approximation: Any = None  # of the link's moments at that sd, if there is one
+    approximation: Any = None  # of the moments at that sd, if there is one: a quadratic family needs only the link's
 
 
 def from_moments(family: Family, d: Data, moments: Moments) -> dict[str, Array]:
@@ -42,15 +42,23 @@ def link_moments(link: Link, spread: bool, eta: Array, sd: Array) -> tuple[Array
     return link.moments(eta, None, sd, spread)[: 3 if spread else 2]
 
 
+def _over_predictor(family: Family, link: Link, d: Data, at: Predictor, *, spread: bool) -> Moments:
+    if not family.quadratic:
+        if at.approximation is None:
+            return integrated_moments(family, link, d, at.eta, at.sd)
+        return at.approximation.moments(at.eta)
+    if at.approximation is None:
+        mu, comp, variance = link.moments(at.eta, at.exp_eta, at.sd, spread)
+    else:
+        mu, comp, variance = at.approximation.moments(at.eta, at.exp_eta, spread)
+    return family.averaged(mu, comp, variance, d) if spread else family.moments(mu, comp, d)
+
+
 def residuals(family: Family, link: Link, kinds: tuple[str, ...], d: Data, at: Predictor, v: Any = None) -> Any:
     """The kinds asked for. Besides the public ones there are "zero", its probability, and the squares to be summed."""
     if at.sd is not None:
-        spread = needs_spread(family, d, kinds)
-        if at.approximation is None:
-            mu, comp, variance = link.moments(at.eta, at.exp_eta, at.sd, spread)
-        else:
-            mu, comp, variance = at.approximation.moments(at.eta, at.exp_eta, spread)
-        out = from_moments(family, d, family.averaged(mu, comp, variance, d) if spread else family.moments(mu, comp, d))
+        moments = _over_predictor(family.core, link, d, at, spread=needs_spread(family, d, kinds))
+        out = from_moments(family, d, family.diluted(moments, d))
         return {kind: out[kind] for kind in kinds}
     m = link.mean(at.eta, at.exp_eta)
     out = from_moments(family, d, family.moments(m.mu, m.comp, d))
@@ -72,7 +80,8 @@ def from_integrals(family: Family, kinds: tuple[str, ...], d: Data, sums: dict[s
     if "mean" in sums:
         out |= from_moments(family, d, Moments(sums["mean"], sums.get("comp", 1 - sums["mean"]), sums["variance"]))
     if "log_tail" in sums:
-        out["quantile"] = signed_score(sums["is_lower"], sums["log_tail"] - sums["log_total"])
+        shares = Shares(*(sums[key] for key in Shares._fields)) if family.atoms else None
+        out["quantile"] = score_of_tail(sums["is_lower"], sums["log_tail"] - sums["log_total"], shares)
     elif "quantile" in kinds:  # the Gaussian closed form
         out["quantile"] = out["pearson"]
     return {kind: out[kind] for kind in kinds}

@@ -4,12 +4,11 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families.base import Data, Family
-from fastresid.kernels.links import POSITIVE, UNIT, Link
+from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import segments
 from fastresid.kernels.numerics.elementary import exp, once
 from fastresid.kernels.posterior import CanonicalPosterior, Factor, Posterior, exp_effects
@@ -62,10 +61,7 @@ class Scene:
         m = self.link.mean(d.y.eta)
         # A group with an invalid mean has failed already, but its draws must still end.
         mu, comp = (jnp.clip(x, *self.family.means) for x in (m.mu, m.comp))
-        y = self.family.draw(mu, comp, d, Draws(d.y.keys, self.real))
-        if not self.family.discrete and self.family.means in (POSITIVE, UNIT):  # round into the open support
-            y = jnp.clip(y, np.finfo(float).tiny, np.nextafter(self.family.means[1], 0))
-        return segments.apart(y, self.never)
+        return segments.apart(self.family.draw(mu, comp, d, Draws(d.y.keys, self.real)), self.never)
 
     def factors_in_strips(self) -> list[Factor]:
         def arranged(k: int, f: Factor) -> Factor:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fastresid.kernels.links import REAL
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.posterior import Effects, Posterior
 
@@ -63,10 +64,13 @@ class Ray:
     def stride(self, shortfalls: Array) -> Array:
         """The distance over which each record's likelihood keeps its shape."""
         post, rate = self.post, jnp.abs(self.loading) / _STRIDE
+        eta, width = post.eta + post.shift(self.u), post.family.width(post.d)
         if not post.link.bends:  # the shape is then set by the distance to a mean of zero, or to the last valid one
-            eta = post.eta + post.shift(self.u)
             margin = post.link.margin(eta, post.family.means)
-            rate = jnp.abs(self.loading) / (0.3 * jnp.abs(eta if margin is None else margin))
+            straight = margin is None and post.link.monotone
+            rate = jnp.abs(self.loading) * (0.0 if straight else 1 / (0.3 * jnp.abs(eta if margin is None else margin)))
+        if width is not None:
+            rate = jnp.maximum(rate, jnp.abs(self.loading * post.link.slopes(eta, post.link.mean(eta))[0]) / width)
         if (abrupt := post.family.levels_off(post.d)) is not None:  # the further it falls, the sharper the turn
             rate *= jnp.where(abrupt, jnp.maximum(shortfalls / 1.5, 1.0), 1.0)
         cluster, count = post.factors[self.k].cluster, self.direction.shape[-1]
@@ -96,6 +100,7 @@ def _falls_for_good(ray: Ray, stride: Array, shortfall: Array, sizes: Array, str
     """Whether each cluster's posterior falls steadily, until more is lost than its records could ever regain."""
     post, start = ray.post, ray.u[ray.k]
     budget = shortfall + matrices.dot(start, start) / 2
+    most = _MAX_STRIDES if post.link.bends or (post.family.means == REAL and post.link.monotone) else 3
 
     def advance(walk: _Walk) -> _Walk:
         distance = (walk.strides + 1).astype(stride.dtype) * stride
@@ -110,7 +115,7 @@ def _falls_for_good(ray: Ray, stride: Array, shortfall: Array, sizes: Array, str
 
     def going(walk: _Walk) -> Array:
         waiting = jnp.where(walk.walking, sizes, 0.0).sum()
-        return (walk.strides < (_MAX_STRIDES if post.link.bends else 3)) & (waiting > stragglers * sizes.sum())
+        return (walk.strides < most) & (waiting > stragglers * sizes.sum())
 
     zero = jnp.zeros_like(stride)
     walk = lax.while_loop(going, advance, _Walk(jnp.int32(0), sizes > 0, zero > 0, zero, zero, zero))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fastresid.kernels.marginal import out_of_reach
 from fastresid.kernels.numerics import segments
 from fastresid.kernels.residuals import Predictor, residuals
 from fastresid.kernels.scene import Finished, Scene
@@ -49,6 +50,8 @@ def _troubled(scene: Scene, at: Predictor, real: Array) -> Array:
     if scene.link.name == "log" and at.exp_eta is None:  # an exponential is hoisted only where it cannot overflow
         too_large = at.eta + (0.0 if at.sd is None else at.sd * at.sd / 2) > LOG_MAX
         bad = too_large if bad is None else bad | too_large
+    if (lost := out_of_reach(scene.family, scene.link, at.eta, at.sd)) is not None:
+        bad = lost if bad is None else bad | lost
     return jnp.bool_(False) if bad is None else segments.anywhere(bad & real)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from fastresid.errors import FastresidError, choose, listing
 from fastresid.kernels.families import FAMILIES, ZERO_INFLATED
 from fastresid.kernels.families.base import Family
-from fastresid.kernels.families.domains import COUNT, FINITE, NOT_NEGATIVE, PROBABILITY, Domain
+from fastresid.kernels.families.domains import COUNT, FINITE, NOT_NEGATIVE, PROBABILITY, Domain, Rule
 from fastresid.kernels.links import LINKS
 from fastresid.model.covariance import covariance_root
 from fastresid.model.terms import Term, parse_term
@@ -137,7 +137,7 @@ class RandomEffect(_Description):
 class GLMM(_Description):
     """A fitted generalised linear mixed model. The keys are those of a model file; see docs/models.md.
 
-    The family's own parameter goes by its name: `GLMM(family="nbinom2", theta=1.5, ...)`.
+    The family's own parameters go by their names: `GLMM(family="nbinom2", theta=1.5, ...)`.
     Any parameter may be a number, or the name of a column in the records or the estimates.
     """
 
@@ -188,12 +188,16 @@ class GLMM(_Description):
             raise FastresidError(
                 f"A {kind} model must name its link, as packages disagree on the default. Set it to log or inverse."
             )
-        takes = dict.fromkeys(kind.parameters, True) | {"trials": kind.has_trials, "zero_inflation": kind.discrete}
+        if kind.only_link and link not in (None, kind.only_link):
+            raise FastresidError(f"The {kind} family is defined for the {kind.only_link} link only, not {link!r}.")
+        takes = dict.fromkeys(kind.parameters, True) | {
+            "trials": kind.has_trials,
+            "zero_inflation": kind.name in ZERO_INFLATED,
+        }
         for key, extra in (parameter | {"trials": trials, "zero_inflation": zero_inflation}).items():
             if extra is not None and not takes.get(key):
-                instead = (
-                    f" Its parameter is {listing(kind.parameters)}." if key in parameter and kind.parameters else ""
-                )
+                own = "parameter is" if len(kind.parameters) == 1 else "parameters are"
+                instead = f" Its {own} {listing(kind.parameters)}." if key in parameter and kind.parameters else ""
                 raise FastresidError(f"The {kind} family takes no {key!r}; remove it.{instead}")
         for key in kind.parameters:
             if parameter.get(key) is None:
@@ -232,6 +236,11 @@ class GLMM(_Description):
     def distribution_parameters(self) -> dict[str, Value]:
         """The value of each parameter of `distribution`."""
         return dict(self.parameters) | ({"zero_inflation": self.zero_inflation} if self.zero_inflation else {})
+
+    def rules(self, *, variance: bool) -> tuple[Rule, ...]:
+        """That the family's parameters must obey together, and if need be those under which it has a `variance`."""
+        family = FAMILIES[self.family]
+        return family.rules + (family.variance_rules if variance else ())
 
     @property
     def support(self) -> Domain:

@@ -39,6 +39,8 @@ def _outcomes(job: Job, cells: Cells, parameters: Parameters) -> Data:
         cells.leave_out(weights == 0)
     values = model.distribution_parameters
     own = {key: parameters.per_record(values[key], key, domain) for key, domain in family.parameters.items()}
+    for rule in model.rules(variance=job.variances):
+        parameters.enforce(rule, own)
     return Data(y, own, trials, weights)
 
 

@@ -52,6 +52,7 @@ class Job:
     covariates: Sequence[str] = ()  # of the checks; they are among `keep`
     observed: bool = True  # whether the outcome is read
     tails: bool = False  # whether tail probabilities are needed
+    variances: bool = False  # whether a family that has no variance is refused
     cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
     ordered: bool = False  # whether the model's `order` column is needed
     direct: bool = False  # whether all work is done in blocks, so that the device can check the values

@@ -11,7 +11,7 @@ from fastresid.engine.binding.estimates import ABSENT, REPEATED
 from fastresid.engine.binding.job import Job
 from fastresid.errors import FastresidError, listing
 from fastresid.io.values.partition import Partition
-from fastresid.kernels.families.domains import NOT_NEGATIVE, Domain
+from fastresid.kernels.families.domains import NOT_NEGATIVE, Domain, Rule
 from fastresid.model.covariance import covariance_root
 from fastresid.model.glmm import RandomEffect, Value
 
@@ -60,6 +60,20 @@ class Parameters:
             return self.cells.for_kernels(value, what, domain)
         values = self.per_group(value, what, domain)
         return self.groups.spread(values) if np.ndim(values) else values
+
+    def enforce(self, rule: Rule, values: dict[str, Any]) -> None:
+        """On the family's parameters by record. Estimates fail their group, and other values refuse the input."""
+        broken, given = rule.broken(values), self.job.model.distribution_parameters
+        if not np.any(broken):
+            return
+        named = [value for value in given.values() if isinstance(value, str)]
+        if not np.ndim(broken):
+            raise FastresidError(f"{rule.key} is {values[rule.key]:g}, but must be {rule.words}.")
+        if isinstance(own := given[rule.key], str) and not self.job.estimated(own):
+            return self.cells.forbid(broken, own, f"{rule.key} must be {rule.words}")
+        for group, row in self.groups.first_where(broken).items():
+            value = np.broadcast_to(values[rule.key], self.cells.n)[row]
+            self._fail(group, f"invalid estimates: {rule.key} is {value:g}, but must be {rule.words}", named[0])
 
     def root(self, block: RandomEffect) -> np.ndarray:
         """Of the block's covariance: (sets, terms, terms), with one set or one for each group."""

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from fastresid.engine.binding.batch import Batch
-from fastresid.engine.execution.approximations import approximate
+from fastresid.engine.execution.approximations import Approximation, approximate, tabulate
 from fastresid.engine.execution.blocks import Columns, Finisher, Load, Sums, finish
 from fastresid.engine.execution.modes import Modes, conditional_modes
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import stages
 from fastresid.kernels.block import Stage
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.marginal import out_of_reach
 from fastresid.kernels.posterior import EFFECT_LIMIT, HOIST_LIMIT
 from fastresid.kernels.residuals import needs_spread
 from fastresid.kernels.scene import Cargo
@@ -33,7 +35,21 @@ def load_of(batch: Batch, *, as_distribution: bool = False) -> Load:
 
 
 def uniforms(batch: Batch, kinds: Sequence[str]) -> np.ndarray | None:
-    return batch.keys.uniforms("randomising") if "quantile" in kinds and batch.job.family.discrete else None
+    return batch.keys.uniforms("randomising") if "quantile" in kinds and batch.job.family.has_steps else None
+
+
+def _approximation(batch: Batch, d: Data, kinds: Sequence[str]) -> Approximation | None:
+    """Of the marginal moments, if they are dear and many records share all but their predictor."""
+    job, core = batch.job, batch.job.family.core
+    if np.ndim(batch.sd) or job.runtime.block_for(batch.n) < job.runtime.block:
+        return None
+    if core.quadratic:
+        spread = needs_spread(job.family, d, kinds)
+        return approximate(job.runtime, job.link, float(batch.sd), spread) if job.link.integrated else None
+    parameters = [d.parameters[key] for key in core.parameters]
+    if not job.link.bends or d.weights is not None or any(map(np.ndim, parameters)):
+        return None
+    return tabulate(job.runtime, core, job.link, float(batch.sd), tuple(map(float, parameters)))
 
 
 def _prepared(batch: Batch, wanted: Sequence[Wanted]) -> tuple[Load, TargetInputs]:
@@ -44,9 +60,9 @@ def _prepared(batch: Batch, wanted: Sequence[Wanted]) -> tuple[Load, TargetInput
     sd = batch.sd
     if job.link.name == "log":
         load = load._replace(hoist=load.hoist and bool(np.max(sd) ** 2 / 2 < EFFECT_LIMIT))
-    if np.ndim(sd) or not job.link.integrated or job.runtime.block_for(batch.n) < job.runtime.block:
+    if (approximation := _approximation(batch, load.records.d, kinds)) is None:
         return load, inputs._replace(sd=sd)
-    form, low, high = approximate(job.runtime, job.link, float(sd), needs_spread(job.family, batch.data, kinds))
+    form, low, high = approximation
     if batch.trusted:
         load = load._replace(limits=(max(low, load.limits[0]), min(high, load.limits[1])))
     holds = batch.trusted or (low < batch.eta_range[0] and batch.eta_range[1] < high)
@@ -102,5 +118,11 @@ def invalid_groups(batch: Batch, target: str, modes: Modes | None = None) -> Inv
     if job.link.name == "log" and (too_large := eta + (0 if sd is None else sd * sd / 2) > LOG_MAX).any():
         overflow = f"overflow: the {target} mean in {{}} is over 1e308"
         batch.fail(batch.reasons(too_large, lambda record: overflow.format(batch.locate(record))))
+    if (lost := out_of_reach(job.family, job.link, eta, sd)) is not None:
+        batch.fail(
+            batch.reasons(
+                lost, lambda record: f"overflow: the sd is too large to integrate over in {batch.locate(record)}"
+            )
+        )
     invalid: Any = job.link.invalid(eta, sd, job.family.means)
     return {} if invalid is None else batch.reasons(invalid, words)

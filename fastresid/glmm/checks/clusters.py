@@ -66,14 +66,17 @@ def _departure(batch: Batch, factor: Grouping, typical: np.ndarray) -> Callable[
     """From cluster totals to each cluster's mean less its typical mean, on a scale where effects are about even."""
     family, clusters = batch.job.family, factor.clusters
     size = clusters.sum(np.broadcast_to(batch.data.n, batch.n))
-    pad = 0.5 if family.discrete else 1e-300  # a cluster may have no events
+    expected = clusters.sum(typical)
+    pad: Any = 0.5 if family.discrete else 1e-300  # a cluster may have no events
+    if family.atoms and not family.discrete:  # half a typical record
+        pad += (np.minimum(expected, size - expected) if family.means == UNIT else expected) / (2 * size)
 
     def stretch(total: np.ndarray) -> np.ndarray:
         if family.means == UNIT:
             return np.log((total + pad) / (np.maximum(size - total, 0) + pad))
         return np.log(total + pad) if family.means == POSITIVE else total / size
 
-    centre = stretch(clusters.sum(typical))
+    centre = stretch(expected)
     return lambda total: stretch(total) - centre
 
 

@@ -64,8 +64,8 @@ class Zeros(Check):
     name = "zeros"
 
     def __init__(self, job: Job) -> None:
-        if not job.family.discrete:
-            self.absent = "the outcome is continuous"
+        if not job.family.has_zeros:
+            self.absent = "the outcome is never zero" if job.family.discrete else "the outcome is continuous"
         elif job.family.has_trials and not job.model.trials:
             self.absent = _BINARY
 

@@ -12,9 +12,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.domains import Domain
+from fastresid.kernels.families.domains import Domain, Rule
 from fastresid.kernels.links import UNIT, Link, Mean, Range
-from fastresid.kernels.numerics.elementary import once
 from fastresid.kernels.numerics.tails import Tail
 
 
@@ -39,6 +38,14 @@ class Moments(NamedTuple):
     variance: Array
 
 
+class Shares(NamedTuple):
+    """The chances of a family's atoms, as an outcome that is none of them sees them."""
+
+    below: Any
+    rest: Any  # of no atom
+    above: Any
+
+
 class Family:
     """A subclass sets the attributes without a default, and writes the methods that are not implemented."""
 
@@ -46,8 +53,12 @@ class Family:
     support: Domain  # of the outcome
     means: Range  # that the inverse link may give
     parameters: Mapping[str, Domain] = domains.declare()  # by their keys in a model
+    rules: tuple[Rule, ...] = ()  # that the parameters must obey together
+    variance_rules: tuple[Rule, ...] = ()  # further ones, without which the variance is NaN
     link: str | None = "log"  # the default, if packages agree on one
+    only_link: str | None = None  # if no other makes sense
     discrete: bool = True
+    atoms: tuple[float, ...] = ()  # 0, and perhaps 1, if it has a chance of its own: see `shares`
     has_deviance: bool = True  # `log_ratio` is then minus half the scaled unit deviance
     max_trials: float = math.inf  # for tail probabilities
     # Shortcuts, which a family may leave as they are:
@@ -55,7 +66,7 @@ class Family:
     concave: tuple[str, ...] = ()  # the links under which the log density is concave in the predictor
     canonical: str | None = None  # the link under which a record's score is its outcome less its expectation
     additive: bool = False  # a sum of outcomes has this distribution too, at the summed mean
-    weight_power: float | None = None  # a weight w multiplies its one parameter by w to this power, if at all
+    weight_power: float | None = None  # a weight w multiplies its first parameter by w to this power, if at all
 
     def __repr__(self) -> str:
         return self.name
@@ -63,6 +74,24 @@ class Family:
     @property
     def has_trials(self) -> bool:
         return self.discrete and self.means == UNIT
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether its CDF has any, so that quantile residuals are randomised."""
+        return self.discrete or bool(self.atoms)
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.has_steps and bool(self.support.holds(0.0))
+
+    @property
+    def core(self) -> "Family":
+        """The family without its structural zeros."""
+        return self
+
+    def diluted(self, core: Moments, d: Data) -> Moments:
+        """Its moments, from those of its core."""
+        return core
 
     def outcomes(self, *, trials: bool) -> Domain:
         """The support, in a model with or without a column of trials."""
@@ -73,8 +102,7 @@ class Family:
 
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:
         """A family whose mean is not the inverse link overrides this, in place of writing `variance`."""
-        variance = self.variance(mu, comp, d)
-        return Moments(mu, comp, variance if d.weights is None else variance / d.weights)
+        return Moments(mu, comp, per_weight(self.variance(mu, comp, d), d))
 
     def curvature(self, d: Data) -> Any:
         """The coefficient of mu^2 in a quadratic variance."""
@@ -110,27 +138,23 @@ class Family:
         """The records whose log density falls ever faster and then abruptly turns flat; None if none does."""
         return None
 
+    def width(self, d: Data) -> Any:
+        """The change in the mean over which the log density keeps its shape, if the link does not set that."""
+        return None
+
+    def at_atom(self, d: Data) -> Array:
+        return functools.reduce(jnp.logical_or, (d.y == atom for atom in self.atoms))
+
+    def off_atoms(self, d: Data) -> Data:
+        """With a harmless outcome in place of each atom, for a formula whose value there goes unused."""
+        return d._replace(y=jnp.where(self.at_atom(d), 1.0 if self.discrete else 0.5, d.y))
+
+    def shares(self, m: Mean, d: Data) -> Shares:
+        return Shares(0.0, 1.0, 0.0)
+
     def tail(self, m: Mean, d: Data) -> Tail:
-        """The smaller tail, as a ratio to the density."""
+        """The smaller tail, as a ratio to the density. Neither the outcome nor the tail includes an atom."""
         raise NotImplementedError
-
-    def tails(self, m: Mean, d: Data, v: Any, log_weight: Any, dtype: Any) -> tuple[Array, Array]:
-        """Both tails, times exp(log_weight - log_constant). The uniform `v` places a discrete outcome in its step."""
-        density = jnp.exp((log_weight + finite(self.log_ratio(m, d))).astype(dtype))
-        is_lower, ratio = self.tail(m, d)
-        near = jnp.where(density > 0, density * once(ratio.astype(dtype)), 0.0)
-        step = density if self.discrete else 0.0
-        far = jnp.maximum(self.whole(d, log_weight, dtype) - near - step, 0.0)
-        lower, upper = jnp.where(is_lower, near, far), jnp.where(is_lower, far, near)
-        if self.discrete:
-            lower = jnp.where(d.y > 0, lower, 0.0) + jnp.asarray(v, dtype) * step
-            upper = (jnp.where(d.y < d.n, upper, 0.0) if self.has_trials else upper) + jnp.asarray(1 - v, dtype) * step
-        return lower, upper
-
-    def whole(self, d: Data, log_weight: Any, dtype: Any) -> Array:
-        """A probability of 1 on the scale of `tails`, kept short of overflow."""
-        largest = 0.85 * math.log(jnp.finfo(dtype).max)
-        return jnp.exp(jnp.minimum(jnp.asarray(log_weight - self.log_constant(d), dtype), largest))
 
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         raise NotImplementedError
@@ -169,6 +193,10 @@ def weighted(value: Any, d: Data) -> Array:
     return value if d.weights is None else d.weights * value
 
 
+def per_weight(variance: Array, d: Data) -> Array:
+    return variance if d.weights is None else variance / d.weights
+
+
 def log_likelihood(family: Family, m: Mean, d: Data) -> Array:
     """Of each record, weights included, up to terms free of the mean."""
     return weighted(log_ratio(family, m, d), d)
@@ -178,8 +206,9 @@ def without_weights(family: Family, d: Data) -> Data:
     """The data with any weights absorbed into the family's parameter, which gives them a distribution."""
     if d.weights is None or family.weight_power is None:
         return d
-    ((name, value),) = d.parameters.items()
-    return d._replace(parameters={name: value * d.weights**family.weight_power}, weights=None)
+    name = next(iter(family.parameters))
+    absorbed = {name: d.parameters[name] * d.weights**family.weight_power}
+    return d._replace(parameters=d.parameters | absorbed, weights=None)
 
 
 def has_one_mode(family: Family, link: Link) -> bool:

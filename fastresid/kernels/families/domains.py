@@ -13,6 +13,22 @@ class Domain(NamedTuple):
     holds: Callable[[Any], Any]  # for numbers and for NumPy's and JAX's arrays; false for NaN
 
 
+class Rule(NamedTuple):
+    """A condition on a family's parameters, beyond their own domains."""
+
+    key: str  # the parameter to blame
+    words: str  # they complete "must be"
+    broken: Callable[[Mapping[str, Any]], Any]  # false for NaN
+
+
+def between(low: float, high: float) -> Domain:
+    return Domain(f"from {low:g} to {high:g}", lambda x: (x >= low) & (x <= high))
+
+
+def or_zero(domain: Domain) -> Domain:
+    return Domain(f"0, or {domain.words}", lambda x: (x == 0) | domain.holds(x))
+
+
 def declare(**parameters: Domain) -> Mapping[str, Domain]:
     """A family's parameters by name."""
     return MappingProxyType(parameters)
@@ -26,6 +42,7 @@ FINITE = Domain("finite", lambda x: namespace(x).isfinite(x))
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < math.inf))
 NOT_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < math.inf))
 COUNT = Domain("a whole number of at least 0", _is_count)
+POSITIVE_COUNT = Domain("a whole number of at least 1", lambda x: _is_count(x) & (x > 0))
 BINARY = Domain("0 or 1, unless the model names a column of trials", lambda x: (x == 0) | (x == 1))
 PROPORTION = Domain("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
 PROBABILITY = Domain("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))

@@ -1,4 +1,4 @@
-"""Zero inflation, for any discrete family."""
+"""Structural zeros: added to a family's own zeros, or as a hurdle before a family that has none."""
 
 import functools
 import math
@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family, Moments, log_ratio
+from fastresid.kernels.families.base import Data, Family, Moments, Shares, log_ratio
 from fastresid.kernels.links import Mean
 from fastresid.kernels.numerics.elementary import exp, log, log1p, log_add
+from fastresid.kernels.numerics.tails import Tail
 
 
 @jax.custom_jvp
@@ -33,14 +34,15 @@ def _log_plus_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return value, change + d_odds * exp(jnp.minimum(-value, 0.98 * math.log(jnp.finfo(value.dtype).max)))
 
 
-class ZeroInflated(Family):
+class _StructuralZeros(Family):
     """An outcome is a structural zero with probability `zero_inflation`, and otherwise comes from `base`."""
 
     has_deviance = False
+    atoms = (0.0,)
 
     def __init__(self, base: Family) -> None:
         self.base, self.name, self.support, self.means = base, base.name, base.support, base.means
-        self.link, self.max_trials, self.quadratic = base.link, base.max_trials, base.quadratic
+        self.link, self.max_trials, self.discrete = base.link, base.max_trials, base.discrete
         self.parameters = {**base.parameters, "zero_inflation": domains.PROBABILITY}
 
     def __str__(self) -> str:
@@ -49,26 +51,40 @@ class ZeroInflated(Family):
     def __repr__(self) -> str:
         return f"zero-inflated {self.base!r}"
 
-    @staticmethod
-    def _odds(d: Data) -> Any:
-        zero = d.parameters["zero_inflation"]
-        return zero / (1 - zero)
+    @property
+    def core(self) -> Family:
+        return self.base
 
-    @staticmethod
-    def _diluted(base: Moments, d: Data) -> Moments:
+    def diluted(self, core: Moments, d: Data) -> Moments:
         zero = d.parameters["zero_inflation"]
-        variance = (1 - zero) * (base.variance + zero * base.mean * base.mean)
-        return Moments((1 - zero) * base.mean, zero + (1 - zero) * base.comp, variance)
+        variance = (1 - zero) * (core.variance + zero * core.mean * core.mean)
+        return Moments((1 - zero) * core.mean, zero + (1 - zero) * core.comp, variance)
 
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:
-        return self._diluted(self.base.moments(mu, comp, d), d)
+        return self.diluted(self.base.moments(mu, comp, d), d)
 
-    def averaged(self, mu: Array, comp: Array, spread: Array, d: Data) -> Moments:
-        return self._diluted(self.base.averaged(mu, comp, spread, d), d)
+    def width(self, d: Data) -> Any:
+        return self.base.width(d)
 
-    def _or_structural(self, log_value: Any, d: Data) -> Array:
-        """The base's `log_constant` is 0 at a count of 0, so there its `log_ratio` is a log probability."""
-        return jnp.where(d.y == 0, _log_plus(self._odds(d), log_value), log_value)
+    def shares(self, m: Mean, d: Data) -> Shares:
+        zero, own = d.parameters["zero_inflation"], self.base.shares(m, d)
+        return Shares(zero + (1 - zero) * own.below, (1 - zero) * own.rest, (1 - zero) * own.above)
+
+    def tail(self, m: Mean, d: Data) -> Tail:
+        return self.base.tail(m, d)
+
+    def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
+        y = self.base.draw(mu, comp, d, draws)
+        return jnp.where(draws.uniform() < d.parameters["zero_inflation"], 0.0, y)
+
+
+class ZeroInflated(_StructuralZeros):
+    """The base has zeros too. Its `log_constant` is 0 at those, so there its `log_ratio` is a log probability."""
+
+    @staticmethod
+    def _or_structural(log_value: Any, d: Data) -> Array:
+        zero = d.parameters["zero_inflation"]
+        return jnp.where(d.y == 0, _log_plus(zero / (1 - zero), log_value), log_value)
 
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return self._or_structural(log_ratio(self.base, m, d), d)
@@ -82,12 +98,21 @@ class ZeroInflated(Family):
     def levels_off(self, d: Data) -> Array:
         return d.y == 0
 
-    def tails(self, m: Mean, d: Data, v: Any, log_weight: Any, dtype: Any) -> tuple[Array, Array]:
-        lower, upper = self.base.tails(m, d, v, log_weight, dtype)
-        structural = jnp.asarray(self._odds(d), dtype) * self.base.whole(d, log_weight, dtype)
-        below, above = (jnp.asarray(x, dtype) for x in (jnp.where(d.y > 0, 1.0, v), jnp.where(d.y > 0, 0.0, 1 - v)))
-        return lower + below * structural, upper + above * structural
 
-    def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
-        y = self.base.draw(mu, comp, d, draws)
-        return jnp.where(draws.uniform() < d.parameters["zero_inflation"], 0.0, y)
+class Hurdle(_StructuralZeros):
+    """The base has no zeros, so a zero says nothing about the mean."""
+
+    def __init__(self, base: Family) -> None:
+        super().__init__(base)
+        self.support, self.concave = domains.or_zero(base.support), base.concave
+
+    def log_ratio(self, m: Mean, d: Data) -> Array:
+        return jnp.where(d.y == 0, 0.0, log_ratio(self.base, m, self.off_atoms(d)))
+
+    def log_constant(self, d: Data) -> Any:
+        zero = d.parameters["zero_inflation"]
+        positive = self.base.log_constant(self.off_atoms(d)) + log1p(-zero)
+        return jnp.where(d.y == 0, log(jnp.where(d.y == 0, zero, 1.0)), positive)
+
+    def ceiling(self, d: Data) -> Any:
+        return jnp.where(d.y == 0, 0.0, jnp.asarray(self.base.ceiling(self.off_atoms(d)), d.y.dtype))

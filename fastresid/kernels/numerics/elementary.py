@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,21 @@ def reciprocal(x: Array) -> Array:
 
 
 reciprocal.defjvps(lambda dx, value, _: -(dx * value) * value)
+
+
+def forwards(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An elementwise `function` with its slopes taken forwards, since reverse mode cannot pass through a while loop."""
+
+    def slope(k: int, *values: Any) -> Any:
+        return jax.jvp(lambda x: function(*values[:k], x, *values[k + 1 :]), [values[k]], [jnp.ones_like(values[k])])[1]
+
+    def rule(values: Any, tangents: Any) -> Any:
+        moving = [k for k, t in enumerate(tangents) if not isinstance(t, jax.custom_derivatives.SymbolicZero)]
+        return call(*values), sum(forwards(functools.partial(slope, k))(*values) * tangents[k] for k in moving)
+
+    call: Any = jax.custom_jvp(lambda *values: function(*values))
+    call.defjvp(rule, symbolic_zeros=True)
+    return call
 
 
 def polynomial(x: Any, coefficients: Sequence[Any]) -> Any:

@@ -59,6 +59,11 @@ def stirling(x: Any) -> Array:
     return once(polynomial(r * r, _STIRLING) * r + jnp.where(small, shift, 0.0))
 
 
+def log_rise(x: Array, step: Any) -> Array:
+    """log(gamma(x + step) / gamma(x) / x^step)."""
+    return (x + step - 0.5) * log1p(step / x) - step + stirling(x + step) - stirling(x)
+
+
 def _shifted_by_four(x: Array) -> tuple[Array, Array, Array]:
     """1 / (x + 4), 1 / (x (x + 3)) and 1 / ((x + 1)(x + 2)), by one division."""
     outer = x * (x + 3)

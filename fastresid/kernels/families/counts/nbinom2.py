@@ -6,7 +6,8 @@ from jax import Array
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.families.counts.truncated import Truncatable, positive_negative_binomial
 from fastresid.kernels.families.saddlepoint import (
     binomial_divergence,
     binomial_peak,
@@ -17,7 +18,7 @@ from fastresid.kernels.numerics import tails
 from fastresid.kernels.numerics.elementary import log, log1p, reciprocal
 
 
-class NegativeBinomial2(Family):
+class NegativeBinomial2(Truncatable):
     name = "nbinom2"
     support = domains.COUNT
     means = POSITIVE
@@ -52,3 +53,9 @@ class NegativeBinomial2(Family):
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         theta = d.parameters["theta"]
         return draws.poisson(mu / theta * draws.gamma(theta))
+
+    def log_zero(self, mu: Array, d: Data) -> Array:
+        return -d.parameters["theta"] * log1p(mu * (1 / d.parameters["theta"]))
+
+    def draw_positive(self, mu: Array, d: Data, draws: Draws) -> Array:
+        return positive_negative_binomial(d.parameters["theta"], mu / d.parameters["theta"], draws)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from fastresid.kernels.draws import Draws
+from fastresid.kernels.draws import Draws, inside
 from fastresid.kernels.families import domains
 from fastresid.kernels.families.base import Data, Family
 from fastresid.kernels.families.saddlepoint import (
@@ -53,4 +53,4 @@ class Beta(Family):
 
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         precision = d.parameters["precision"]
-        return draws.beta(mu * precision, comp * precision)[0]
+        return inside(draws.beta(mu * precision, comp * precision)[0], 1.0)

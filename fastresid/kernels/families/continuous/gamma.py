@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from fastresid.kernels.draws import Draws
+from fastresid.kernels.draws import Draws, inside
 from fastresid.kernels.families import domains
 from fastresid.kernels.families.base import Data, Family
 from fastresid.kernels.families.saddlepoint import (
@@ -48,4 +48,4 @@ class Gamma(Family):
 
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         shape = d.parameters["shape"]
-        return mu / shape * draws.gamma(shape)
+        return inside(mu / shape * draws.gamma(shape))

@@ -6,7 +6,8 @@ from jax import Array
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.families.counts.truncated import Truncatable, time_left
 from fastresid.kernels.families.saddlepoint import (
     poisson_peak,
 )
@@ -15,12 +16,13 @@ from fastresid.kernels.numerics import tails
 from fastresid.kernels.numerics.special import divergence
 
 
-class Poisson(Family):
+class Poisson(Truncatable):
     name = "poisson"
     support = domains.COUNT
     means = POSITIVE
     quadratic = True
     concave = ("log", "identity")
+    concave_if_truncated = ("log",)
     canonical = "log"
     additive = True
 
@@ -38,3 +40,9 @@ class Poisson(Family):
 
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         return draws.poisson(mu)
+
+    def log_zero(self, mu: Array, d: Data) -> Array:
+        return -mu
+
+    def draw_positive(self, mu: Array, d: Data, draws: Draws) -> Array:
+        return 1 + draws.poisson(mu * time_left(-mu, draws))

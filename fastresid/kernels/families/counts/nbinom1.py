@@ -7,7 +7,8 @@ from jax import Array
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family
+from fastresid.kernels.families.base import Data
+from fastresid.kernels.families.counts.truncated import Truncatable, positive_negative_binomial
 from fastresid.kernels.families.saddlepoint import (
     TINY,
     log_beta,
@@ -19,7 +20,7 @@ from fastresid.kernels.numerics.elementary import log, log1p
 from fastresid.kernels.numerics.special import digamma_gap
 
 
-class NegativeBinomial1(Family):
+class NegativeBinomial1(Truncatable):
     name = "nbinom1"
     support = domains.COUNT
     means = POSITIVE
@@ -51,3 +52,9 @@ class NegativeBinomial1(Family):
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:
         alpha = d.parameters["alpha"]
         return draws.poisson(alpha * draws.gamma(mu / alpha))
+
+    def log_zero(self, mu: Array, d: Data) -> Array:
+        return -mu * (log1p(d.parameters["alpha"]) / d.parameters["alpha"])
+
+    def draw_positive(self, mu: Array, d: Data, draws: Draws) -> Array:
+        return positive_negative_binomial(mu / d.parameters["alpha"], d.parameters["alpha"], draws)

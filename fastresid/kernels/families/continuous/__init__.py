@@ -1,0 +1,1 @@
+"""Families of continuous outcomes, some with point masses."""
