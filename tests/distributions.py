@@ -26,6 +26,16 @@ class FromSciPy:
         return tuple((self.pmf(k) * side).sum(axis=0) for side in (k < y, k == y, k > y))
 
 
+class Lognormal(FromSciPy):
+    def __init__(self, mu, sigma):
+        variance = np.log1p((sigma / mu) ** 2)
+        super().__init__(stats.lognorm(np.sqrt(variance), scale=mu * np.exp(-variance / 2)))
+
+    def stats(self):
+        """SciPy's own variance subtracts 1 from an exponential."""
+        return self.mean(), self.mean() ** 2 * np.expm1(self.args[0] ** 2)
+
+
 def _leading(values, *arrays):
     return values.reshape(-1, *[1] * np.broadcast(*arrays).ndim)
 

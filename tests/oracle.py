@@ -43,11 +43,6 @@ def case(family, *others):
 EVERY = list(map(case, FAMILIES))
 
 
-def lognormal(mu, sigma):
-    variance = np.log1p((sigma / mu) ** 2)
-    return stats.lognorm(np.sqrt(variance), scale=mu * np.exp(-variance / 2))
-
-
 def at_mean(family, mu, n, **parameters):
     """The distribution of outcomes where the inverse link is `mu`."""
     if family.startswith("truncated_"):
@@ -62,12 +57,12 @@ def at_mean(family, mu, n, **parameters):
         "beta": lambda mu, precision: stats.beta(mu * precision, (1 - mu) * precision),
         "betabinomial": lambda mu, precision: stats.betabinom(n, mu * precision, (1 - mu) * precision),
         "genpois": distributions.GeneralisedPoisson,
-        "lognormal": lognormal,
+        "lognormal": distributions.Lognormal,
         "tweedie": distributions.Tweedie,
         "t": lambda mu, sigma, df: stats.t(df, mu, sigma),
         "ordbeta": distributions.OrderedBeta,
     }[family](mu, **parameters)
-    return distributions.FromSciPy(found) if hasattr(found, "dist") else found
+    return distributions.FromSciPy(found) if isinstance(found, stats.distributions.rv_frozen) else found
 
 
 def distribution(model, eta, n=1):

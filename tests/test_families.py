@@ -285,7 +285,8 @@ def test_moments(case):
     assert_allclose(got.mean, (1 - zero) * mean, rtol=rtol)
     assert_allclose(got.comp, 1 - got.mean, rtol=1e-12, atol=1e-15)
     between = zero * (1 - zero) * mean**2  # by the law of total variance
-    assert_allclose(got.variance, (1 - zero) * variance + between, rtol=rtol)
+    rounding = 1e-15 * case.family.name.startswith("truncated")  # where 1 is the only count possible
+    assert_allclose(got.variance, (1 - zero) * variance + between, rtol=rtol, atol=rounding)
 
 
 @cases
@@ -295,7 +296,7 @@ def test_no_mean_rises_above_the_ceiling(case):
 
 def test_the_lognormal_ceiling_is_near_its_peak():
     y, mu = np.logspace(-12, 4, 33)[:, None], np.logspace(-14, 4.1, 200_001)
-    peak = oracle.lognormal(mu, 1.0).logpdf(y).max(axis=1) + np.log(y[:, 0] * np.sqrt(2 * np.pi))
+    peak = oracle.at_mean("lognormal", mu, 1, sigma=1.0).logpdf(y).max(axis=1) + np.log(y[:, 0] * np.sqrt(2 * np.pi))
     with jax.enable_x64(True):
         room = np.asarray(FAMILIES["lognormal"].ceiling(Data(y[:, 0], {"sigma": 1.0}))) - peak
     assert room.min() > 0 and room[y[:, 0] < 1e3].max() < 0.11

@@ -58,8 +58,10 @@ class Truncated(Family):
         whole = self.base.moments(mu, comp, d._replace(weights=None))
         zero_odds = 1 / expm1(-self.base.log_zero(mu, d))
         mean, spread = whole.mean * (1 + zero_odds), whole.variance / whole.mean - whole.mean * zero_odds
-        others = (whole.variance - whole.mean) / whole.mean + whole.mean  # E[y (y - 1)] / E[y]
-        return Moments(mean, 1 - mean, per_weight(mean * jnp.where(others < _RARE, others / 2, spread), d))
+        # E[y (y - 1)] / (2 E[y]), which is the chance of a 2 if that is rare
+        two = jnp.maximum((whole.variance - whole.mean) / whole.mean + whole.mean, 0.0) / 2
+        mean, spread = jnp.where(two < _RARE, 1 + two, mean), jnp.where(two < _RARE, two, spread)
+        return Moments(mean, 1 - mean, per_weight(mean * spread, d))
 
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return log_ratio(self.base, m, d) - log(-expm1(self.base.log_zero(m.mu, d)))
