@@ -58,7 +58,8 @@ class Tweedie:
     def steps(self, y):
         (n, number, total), zero = self._parts(y), np.exp(-self.count)
         below, above = ((number.pmf(n) * tail(y)).sum(axis=0) for tail in (total.cdf, total.sf))
-        return below + zero * (y > 0), zero * (y == 0), above + number.sf(n.max())
+        # Far below the mean, the upper tail lies in more parts than were summed.
+        return below + zero * (y > 0), zero * (y == 0), np.where(below + zero < 0.5, 1 - below - zero, above)
 
     def stats(self):
         return self.mu, self.phi * self.mu**self.power

@@ -44,6 +44,30 @@ def test_level_at_the_true_parameters(family):
     assert all(stats.kstest(p, "uniform").pvalue > 0.001 for _, p in exact.groupby("check")["p_value"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        *((family, {}) for family in ("tweedie", "t", "lognormal", "genpois", "ordbeta", "truncated_poisson")),
+        *(
+            (f, {"zero_inflation": 0.3})
+            for f in ("truncated_nbinom2", "truncated_nbinom1", "gamma", "beta", "lognormal")
+        ),
+        ("truncated_genpois", {"phi": 0.7}),
+    ],
+)
+def test_level_under_each_family(family, keys):
+    model = oracle.model_of(family, 0.6, **keys)
+    frame = replicates(model, 400, [2, 5, 12] * 3)
+    if family == "beta":  # NumPy's draws round to 1
+        frame["y"] = frame["y"].clip(upper=1 - 1e-16)
+    table = fr.check(frame, model, by="rep", known=True, draws=39)
+    assert all(status == "ok" or status.startswith("skipped: the outcome") for status in table["status"].to_pylist())
+    assert_level(table, 400)
+    exact = table.to_pandas().query("check in ('dispersion', 'uniformity', 'trend')")
+    assert all(stats.kstest(p, "uniform").pvalue > 0.0001 for _, p in exact.groupby("check")["p_value"])
+
+
 def test_level_with_rows_sorted_by_outcome():
     frame = replicates(POISSON, 300, [8] * 15).sort_values(["rep", "g", "y"])
     assert_level(fr.check(frame, POISSON, by="rep", draws=39), 300)

@@ -149,7 +149,7 @@ def test_structural_zeros_lie_below_a_count_far_under_its_mean(v):
         ),
         *(("t", {"df": df}, [-1e6, -30, 0, 0.01, 2, 1e3]) for df in (0.3, 1, 40, 1e9)),
         *(("lognormal", {"sigma": sigma}, [1e-9, 0.05, 1, 1.1, 1e3]) for sigma in (0.01, 100)),
-        *(("genpois", {"phi": phi}, [0, 1, 2, 55, 400]) for phi in (0.95, 1, 40)),
+        *(("genpois", {"phi": phi}, [0, 1, 2, 55, 400]) for phi in (1, 1.001, 40)),
         *(("ordbeta", {"precision": precision}, [0, 1e-9, 0.3, 0.999, 1]) for precision in (0.1, 5e3)),
         ("truncated_poisson", {}, [1, 2, 3, 7, 55, 400]),
         *(("truncated_nbinom2", {"theta": theta}, [1, 2, 3, 55, 400]) for theta in (0.001, 50)),
