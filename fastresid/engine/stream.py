@@ -36,7 +36,7 @@ R = TypeVar("R")
 BATCH = 1 << 20  # records, where the input can be cut
 MAX_BATCH = 1_000_000_000  # positions within a batch are 32-bit
 _BYTES_PER_RECORD = 160  # working memory of a batch, beyond its columns
-
+_BYTES_PER_TERM = 24  # more for each term of a long effect, at worst
 
 WHOLE = ("nowhere",)
 
@@ -108,7 +108,7 @@ def _find_cut(job: Job, table: pa.Table, size: int, searched: int, *, split: boo
 
 
 def _refuse_if_too_large(job: Job, rows: int, size: int, cut: str) -> None:
-    need, limit = size + rows * _BYTES_PER_RECORD, memory_limit()
+    need, limit = size + rows * (_BYTES_PER_RECORD + _BYTES_PER_TERM * job.long_terms), memory_limit()
     if rows > MAX_BATCH or need > limit:
         order = ", ".join(job.by + job.model.cluster_columns)
         remedy = f"Sort them by {order}" if cut == "nowhere" and order and len(job.cuts) > 1 else "Split them"
@@ -119,7 +119,7 @@ def _refuse_if_too_large(job: Job, rows: int, size: int, cut: str) -> None:
 
 
 def _pieces(job: Job, cut: str) -> Iterator[_Piece]:
-    size, tables = BATCH, job.source.tables(job.columns())
+    size, tables = job.fewer(BATCH), job.source.tables(job.columns())
     held, start, searched, before = None, 0, 0, 0
     for table in tables if isinstance(job.source, MemorySource) else _ahead(tables):
         held = table if held is None or not len(held) else pa.concat_tables([held, table])
@@ -239,11 +239,11 @@ def _bound_and_done(job: Job, work: Callable[[Batch], T], piece: _Piece, *, trus
 def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | None) -> Generator[T, None, None]:
     groups, clusters = _Seen(), collections.defaultdict[int, _Seen](_Seen)
     seen: Levels = {} if levels is None else levels
-    doubts = []
+    doubts, large = [], 2 * job.fewer(BATCH)
     for trace, result in job.runtime.stream(
         functools.partial(_work, job, work, threading.Event()),
         _pieces(job, cut),
-        lambda piece: piece.only or len(piece.table) > 2 * BATCH,
+        lambda piece: piece.only or len(piece.table) > large,
         brief=not (job.tails or job.ordered),
     ):
         groups.add(trace.groups)

@@ -95,7 +95,7 @@ def stream_draws(
             y = sampling.outcomes(sampling.to_draw(job, batch.distribution, eta, keys, lot), len(lot))
         return _long(batch, lot, y)
 
-    return finish(job.runtime.stream(table, sampling.lots(draws, len(batch.table), job.runtime)))
+    return finish(job.runtime.stream(table, sampling.lots(draws, len(batch.table), job)))
 
 
 def _long(batch: Batch, lot: range, y: np.ndarray) -> pa.Table:

@@ -117,12 +117,13 @@ class _Tile:
         room = self._recipe.room
         own = _stretch((f.root, f.start, f.given, f.unit), self.offset.clusters[k], room.clusters[k], ndim=None)
         real = jnp.arange(room.clusters[k], dtype=jnp.int32) < self.count.clusters[k]
-        root, start, given = jax.tree.map(lambda x: jnp.where(real, x, 0.0), own[:3])
+        root = f.root if f.is_pooled else jnp.where(real, own[0], 0.0)
+        start, given = jax.tree.map(lambda x: jnp.where(real, x, 0.0), own[1:3])
         unit = None if f.unit is None else jnp.where(real, own[3] - self.first.units, room.clusters[0] - 1)
         of_strips = self._cluster_numbers(_stretch(f.cluster, self.offset.strips, room.strips), k)
-        return Factor(
-            of_strips, self._cluster_numbers(self.records(f.of_record), k), self.records(f.z), root, unit, start, given
-        )
+        of_record = self._cluster_numbers(self.records(f.of_record), k)
+        z = _stretch(f.z, self.offset.records, room.records, ndim=None)
+        return Factor(of_strips, of_record, z, root, unit, start, given)
 
 
 def _run_tile(

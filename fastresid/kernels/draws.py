@@ -17,6 +17,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 INVERSION_LIMIT = 10.0  # of a count's mean; transformed rejection is valid from here up
 _ATTEMPTS = 200  # of a rejection sampler; each succeeds more often than not
 _PER_ATTEMPT = 4  # places in a key's stream
+STRETCH = _PER_ATTEMPT * (_ATTEMPTS + 1)  # of a key's stream, for one random variable
 _QUEUE = 32  # records that take turns in one lane: the bits of a mask
 
 
@@ -147,7 +148,7 @@ class Draws:
         self._keys, self._real, self._used = keys, real, 0
 
     def _counter(self) -> Any:
-        start, self._used = self._used, self._used + _PER_ATTEMPT * (_ATTEMPTS + 1)
+        start, self._used = self._used, self._used + STRETCH
         return np.array([start], np.uint64)
 
     def uniform(self) -> Array:
@@ -185,7 +186,6 @@ class Draws:
         return jnp.where(p <= comp, count, n - count)
 
 
-def normals(count: int, keys: Array) -> list[Array]:
-    """So many for each key."""
-    draws = Draws(keys, jnp.bool_(True))
-    return [draws.normal() for _ in range(count)]
+def normals(keys: Array) -> Array:
+    """One for each key."""
+    return Draws(keys, jnp.bool_(True)).normal()

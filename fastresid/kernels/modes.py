@@ -99,6 +99,7 @@ class Solver(NamedTuple):
     task: Literal["climb", "search", "stay"]  # find a mode; look for one higher than the start; or take the start
     curvature: bool = False  # also give the posterior's shape there
     rough: bool = False  # start in float32
+    sds: bool = False  # also give the effects' conditional sds
 
 
 class Found(NamedTuple):
@@ -107,9 +108,10 @@ class Found(NamedTuple):
     u: Any
     converged: Any = None
     settled: Any = None  # of a posterior that may have several modes: whether u is sure to be the highest
-    covariance: Any = None  # of u
+    covariance: Any = None  # of u, unless the effect is long
     decrement: Any = None  # the squared distance to the mode in posterior sds, as Newton's step sees it
     depth: Any = None  # of a posterior that may have several modes: how far it lies below what none can exceed
+    sd: Any = None  # of the effects
 
 
 def _nearest(solver: Solver, post: Posterior, u: Effects, give_up: Array) -> tuple[Effects, Array]:
@@ -125,7 +127,7 @@ def _nearest(solver: Solver, post: Posterior, u: Effects, give_up: Array) -> tup
 
 def solve(solver: Solver, post: Posterior, *, give_up: Array) -> list[Found]:
     """`give_up` spares the steps on a block whose values are unsound."""
-    u = [jnp.zeros(f.root.shape[1:]) if f.start is None else f.start for f in post.factors]
+    u = [jnp.zeros((len(f.z), f.places)) if f.start is None else f.start for f in post.factors]
     nothing: list[Any] = [None] * len(u)
     converged, settled, height = nothing, nothing, None
     if solver.task == "search":
@@ -140,11 +142,14 @@ def solve(solver: Solver, post: Posterior, *, give_up: Array) -> list[Found]:
             height = quick.height(start, shortfalls).astype(u[0].dtype)
             settled = search.settled(quick, start, shortfalls, hurry=solver.rough)
     found = [Found(*fields) for fields in zip(u, converged, settled, strict=True)]
-    if not solver.curvature:
+    if not (solver.curvature or solver.sds):
         return found
     gradients, precisions, _ = post.derivatives(u)
     for k, depth in enumerate(nothing if height is None else post.each(-height)):
-        covariance = matrices.inverse(precisions[k])
-        decrement = matrices.dot(gradients[k], matrices.times(covariance, gradients[k]))
-        found[k] = found[k]._replace(covariance=covariance, decrement=decrement, depth=depth)
+        f, covariance = post.factors[k], matrices.inverse(precisions[k])
+        if solver.sds:
+            found[k] = found[k]._replace(sd=jnp.sqrt((matrices.product(f.root, covariance) * f.root).sum(axis=1)))
+        if solver.curvature:
+            decrement = matrices.dot(gradients[k], matrices.times(covariance, gradients[k]))
+            found[k] = found[k]._replace(covariance=None if f.is_long else covariance, decrement=decrement, depth=depth)
     return found

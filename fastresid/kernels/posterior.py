@@ -29,8 +29,8 @@ class Factor(NamedTuple):
 
     cluster: Any  # of each strip if the first factor nests in this one, and else of each slot
     of_record: Any  # the cluster of each record in order, where that is needed
-    z: tuple[Any, ...]  # each term's values; None for an intercept
-    root: Any  # (terms, terms, clusters)
+    z: Any  # a tuple of each term's values, with None for an intercept; for a long effect, one array with terms first
+    root: Any  # (terms, terms, clusters), or just one matrix if the factor is pooled
     unit: Any  # of each cluster; None if there is one factor
     start: Any  # u, if not zero
     given: Any  # the effects that the user supplied
@@ -39,9 +39,45 @@ class Factor(NamedTuple):
     def is_intercept(self) -> bool:
         return len(self.z) == 1 and self.z[0] is None
 
+    @property
+    def is_long(self) -> bool:
+        return matrices.is_long(len(self.z))
+
+    @property
+    def places(self) -> int:
+        """For clusters."""
+        return int((self.root if self.unit is None else self.unit).shape[-1])
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the block is one unit, with too many clusters for a matrix each. They then share their mean."""
+        return bool(self.root.shape[-1] < self.places)
+
 
 def _times(z: Array | None, x: Array) -> Array:
     return x if z is None else z * x
+
+
+def _term_sums(f: Factor, x: Array) -> Array:
+    """(terms, clusters): the sums of z x."""
+    if f.is_long:
+        return lax.map(lambda z: segments.sums([z * x], f.cluster, f.places)[0], f.z)
+    return jnp.stack(segments.sums([_times(z, x) for z in f.z], f.cluster, f.places))
+
+
+def _sums(f: Factor, score: Array, information: Array) -> tuple[Array, Array]:
+    """Each cluster's sums of z score, and of z z' information."""
+    if f.is_pooled:  # which slows conjugate gradients, but leads them to the same direction
+        total = segments.outer_sums(f.z, information, jnp.zeros_like(f.cluster), 1)
+        return _term_sums(f, score), total / jnp.sum(f.unit == f.unit[0])
+    if f.is_long:
+        return _term_sums(f, score), segments.outer_sums(f.z, information, f.cluster, f.places)
+    q = len(f.z)
+    pairs = [(i, j) for i in range(q) for j in range(i + 1)]
+    terms = [_times(z, score) for z in f.z] + [_times(f.z[i], _times(f.z[j], information)) for i, j in pairs]
+    totals = segments.sums(terms, f.cluster, f.places)
+    square = jnp.array([[totals[q + pairs.index((max(i, j), min(i, j)))] for j in range(q)] for i in range(q)])
+    return jnp.stack(totals[:q]), square
 
 
 def exp_effects(b: Array, cluster: Array, never: Array) -> Array:
@@ -69,7 +105,7 @@ class Posterior:
     ) -> None:
         self.family, self.link, self.d, self.eta, self.real, self.factors = family, link, d, eta, real, factors
         self.exp_eta = exp_eta if len(factors) == 1 and factors[0].is_intercept else None
-        self.never, self.units = factors[0].cluster[0] < 0, factors[0].root.shape[-1]
+        self.never, self.units = factors[0].cluster[0] < 0, factors[0].places
 
     def in_float32(self) -> "Posterior":
         other = copy.copy(self)
@@ -103,7 +139,7 @@ class Posterior:
 
     def by_cluster(self, k: int, *values: Any) -> list[Array]:
         """Each array's sums over the clusters of factor k."""
-        return segments.sums(values, self.factors[k].cluster, self.factors[k].root.shape[-1])
+        return segments.sums(values, self.factors[k].cluster, self.factors[k].places)
 
     def height(self, u: Effects, shortfalls: Array | None = None) -> Array:
         """Each unit's log posterior, less a constant."""
@@ -140,13 +176,9 @@ class Posterior:
         score, information = self.scores(u)
         gradient, precision = [], []
         for f, part in zip(self.factors, u, strict=True):
-            q = len(f.z)
-            pairs = [(i, j) for i in range(q) for j in range(i + 1)]
-            terms = [_times(z, score) for z in f.z] + [_times(f.z[i], _times(f.z[j], information)) for i, j in pairs]
-            totals = segments.sums(terms, f.cluster, part.shape[-1])
-            square = jnp.array([[totals[q + pairs.index((max(i, j), min(i, j)))] for j in range(q)] for i in range(q)])
+            totals, square = _sums(f, score, information)
             back = matrices.transpose(f.root)
-            gradient.append(matrices.times(back, jnp.stack(totals[:q])) - part)
+            gradient.append(matrices.times(back, totals) - part)
             precision.append(matrices.plus_identity(matrices.product(back, matrices.product(square, f.root))))
         return gradient, precision, information
 
@@ -186,11 +218,7 @@ class Posterior:
             count, x, r, p, size, going = state
             pull = jnp.where(self.real, information * self.shift(p), 0.0)  # padding may read a failed unit
             curved = [
-                matrices.times(
-                    matrices.transpose(f.root),
-                    jnp.stack(segments.sums([_times(z, pull) for z in f.z], f.cluster, part.shape[-1])),
-                )
-                + part
+                matrices.times(matrices.transpose(f.root), _term_sums(f, pull)) + part
                 for f, part in zip(self.factors, p, strict=True)
             ]
             curvature = self.dot(p, curved)

@@ -70,7 +70,7 @@ class Scene:
     def factors_in_strips(self) -> list[Factor]:
         def arranged(k: int, f: Factor) -> Factor:
             cluster = self.strips.arrange(f.of_record) if k and f.cluster is None else f.cluster
-            return f._replace(cluster=cluster if k else self.strips.owners, z=self.strips.arrange(f.z))
+            return f._replace(cluster=cluster if k else self.strips.owners, z=self.strips.arrange_terms(f.z))
 
         return [arranged(k, factor) for k, factor in enumerate(self.factors)]
 

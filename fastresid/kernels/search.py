@@ -80,7 +80,7 @@ def _axes(precision: Array) -> Array:
 
 def _ray(post: Posterior, u: Effects, k: int, axes: Array, number: Array) -> Ray:
     bearing = jnp.asarray(_compass(len(axes)), axes.dtype)[number]
-    return Ray(post, u, k, matrices.times(axes, bearing[:, None]))
+    return Ray(post, u, k, jnp.broadcast_to(matrices.times(axes, bearing[:, None]), u[k].shape))
 
 
 class _Walk(NamedTuple):
@@ -127,7 +127,7 @@ def settled(post: Posterior, u: Effects, shortfalls: Array, *, hurry: bool) -> l
             ray, stragglers = _ray(post, u, k, axes, number), _STRAGGLERS if hurry else 0.0
             return cleared & _falls_for_good(ray, ray.stride(shortfalls), totals[0], totals[1], stragglers)
 
-        out.append(lax.fori_loop(0, len(_compass(len(axes))), walk, jnp.ones(axes.shape[-1], bool)))
+        out.append(lax.fori_loop(0, len(_compass(len(axes))), walk, jnp.ones(u[k].shape[-1], bool)))
     return out
 
 

@@ -16,7 +16,8 @@ from fastresid.model.covariance import covariance_root
 from fastresid.model.terms import Term, parse_term
 
 Value = float | str  # a number, or the name of a column in the records or the estimates
-MAX_TERMS = 16
+MAX_TERMS = 64
+_SHORT_BLOCK = 16  # terms: a factor may have any number of blocks that are no longer
 
 
 def _value(key: str, value: object, domain: Domain | None) -> Value:
@@ -117,7 +118,7 @@ class RandomEffect(_Description):
             varies = np.array([[1.0 if v else 0.0 for v in sds]])
             if known and not covariance_root(varies, np.array([pairs]))[1][0]:
                 raise FastresidError(
-                    f"correlation of {cluster!r} is {list(pairs)}, which no correlation matrix has. "
+                    f"correlation of {cluster!r} is [{listing(pairs)}], which no correlation matrix has. "
                     "Give the lower triangle by rows, with all its digits."
                 )
         columns = None if modes is None else tuple(_column("modes", v) for v in sized("modes", modes, q))
@@ -216,6 +217,13 @@ class GLMM(_Description):
             random=tuple(_random_effect(block) for block in _several(random)),
             parameters=tuple((key, _value(key, parameter[key], domain)) for key, domain in kind.parameters.items()),
         )
+        for blocks in self.factors:
+            sizes = [len(block.terms) for block in blocks]
+            if sum(sizes) > MAX_TERMS and max(sizes) > _SHORT_BLOCK:
+                raise FastresidError(
+                    f"The random effects of {blocks[0].cluster!r} have {sum(sizes)} terms together; "
+                    f"give at most {MAX_TERMS}."
+                )
 
     def to_dict(self) -> dict[str, Any]:
         keys = super().to_dict()

@@ -18,8 +18,11 @@ from fastresid.errors import FastresidError
 from fastresid.io.values.labels import describe
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.families.base import Data, without_weights
+from fastresid.kernels.numerics.matrices import is_long
+from fastresid.model.covariance import Roots
 
 OK = "ok"
+_STRETCH = 1024  # records whose terms stay in cache
 
 
 class Unsound(Exception):
@@ -34,7 +37,7 @@ class Grouping:
     terms: list[str]
     columns: pa.Table  # each record's labels
     clusters: Partition
-    z: list[np.ndarray | None]  # each term's values; None for an intercept
+    z: list[np.ndarray | None]  # each term's values; None for an intercept. A long effect's indicators are boolean.
     root: np.ndarray  # of the covariance: (sets, terms, terms), with one set or one for each group
     supplied: list[np.ndarray | None]  # each term's modes by record, where the user gave them
     groups: Partition | None = None  # of the clusters, once it is needed
@@ -175,15 +178,27 @@ class Batch:
             raise FastresidError(words(int(records.argmax())))
         self.fail(self.reasons(records, lambda record: "invalid records: " + words(record)))
 
-    def cluster_roots(self, factor: Grouping, matrices: np.ndarray | None = None) -> np.ndarray:
-        """The factor's roots, or other `matrices` of their shape, as (terms, terms, clusters)."""
-        root = (factor.root if matrices is None else matrices).transpose(1, 2, 0)
-        if root.shape[-1] == 1:
-            return np.broadcast_to(root, (*root.shape[:2], factor.clusters.count))
-        return root[:, :, self.live[self.groups.at(factor.clusters.first)]]
+    def cluster_roots(self, factor: Grouping, matrices: np.ndarray | None = None) -> Roots:
+        """The factor's roots, or other `matrices` of their shape, for each cluster."""
+        return self._roots(factor.root if matrices is None else matrices, factor.clusters.first)
 
-    def loadings(self, factor: Grouping) -> list[Any]:
-        """z' root for each record: what each of the factor's standard normal scores adds to the predictor."""
+    def _roots(self, matrices: np.ndarray, records: np.ndarray) -> Roots:
+        shared = len(matrices) == 1
+        return Roots(matrices, np.broadcast_to(0, len(records)) if shared else self.live[self.groups.at(records)])
+
+    def _long_sd(self, factor: Grouping) -> np.ndarray:
+        """The length of z' root for each record, a few records at a time."""
+        sd, transposed = np.empty(self.n), np.ascontiguousarray(factor.root.transpose(0, 2, 1))
+        for start in range(0, self.n, _STRETCH):
+            rows = np.arange(start, min(start + _STRETCH, self.n))
+            z = np.array([np.ones(len(rows)) if x is None else x[start : start + _STRETCH] for x in factor.z], float)
+            sd[rows] = np.linalg.norm(self._roots(transposed, rows).times(z), axis=0)
+        return sd
+
+    def _loadings(self, factor: Grouping) -> list[Any]:
+        """For each record, what each of some independent standard normal scores adds to the predictor."""
+        if is_long(len(factor.z)):
+            return [self._long_sd(factor)]
 
         def entry(i: int, k: int) -> Any:
             values = factor.root[:, i, k]
@@ -196,7 +211,7 @@ class Batch:
     @functools.cached_property
     def sd(self) -> Any:
         """Of each record's predictor over new clusters; one number if it is the same for all."""
-        loadings = [loading for factor in self.factors for loading in self.loadings(factor)]
+        loadings = [loading for factor in self.factors for loading in self._loadings(factor)]
         if len(loadings) == 1:
             return np.abs(loadings[0])
         return np.sqrt(sum((loading * loading for loading in loadings), np.float64(0)))

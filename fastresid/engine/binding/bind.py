@@ -19,6 +19,7 @@ from fastresid.io.values.labels import clean_labels, stray_labels
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.families.base import Data
 from fastresid.kernels.families.domains import COUNT, FINITE, NOT_NEGATIVE
+from fastresid.kernels.numerics.matrices import is_long
 from fastresid.model.terms import term_name
 
 
@@ -106,7 +107,8 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     clusters = {name: cells.labels(name) for name in model.cluster_columns}
     arrays: list[Any] = []
     for blocks in model.factors:
-        z = [design.values(term) for block in blocks for term in block.parsed_terms]
+        parsed = [term for block in blocks for term in block.parsed_terms]
+        z = [design.values(term, compact=is_long(len(parsed))) for term in parsed]
         columns = [name for block in blocks for name in block.modes or [""] * len(block.terms)]
         arrays.append((z, [cells.numbers(name, "a mode", FINITE) if name else None for name in columns]))
     roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]

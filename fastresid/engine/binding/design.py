@@ -75,14 +75,17 @@ class Design:
 
     def _part(self, part: Variable) -> np.ndarray:
         if part.level is not None:
-            return (self._factors[part.column].codes == self._codes.get(part, -1)).astype(np.float64)
+            return self._factors[part.column].codes == self._codes.get(part, -1)
         if part.column not in self._checked:
             self._checked[part.column] = self.cells.numbers(part.column, "a predictor", FINITE)
         return self._checked[part.column]
 
-    def values(self, term: Term) -> np.ndarray | None:
-        """None for the intercept."""
-        return functools.reduce(np.multiply, map(self._part, term)) if term else None
+    def values(self, term: Term, *, compact: bool = False) -> np.ndarray | None:
+        """None for the intercept. If `compact`, an indicator is boolean."""
+        if not term:
+            return None
+        values = functools.reduce(np.multiply, map(self._part, term))
+        return values if compact else values.astype(np.float64, copy=False)
 
     def forget_levels_outside(self, rows: np.ndarray) -> None:
         """A stray label that has failed its own group must not then count against the whole input."""

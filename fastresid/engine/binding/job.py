@@ -12,6 +12,7 @@ from fastresid.io.sources import Source, open_source
 from fastresid.io.values.columns import Role
 from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import LINKS, Link
+from fastresid.kernels.numerics.matrices import UNROLLED, is_long
 from fastresid.model.files import ModelLike, as_model
 from fastresid.model.glmm import GLMM
 from fastresid.resources import whole_number
@@ -87,6 +88,15 @@ class Job:
     @property
     def link(self) -> Link:
         return LINKS[self.model.link]
+
+    @property
+    def long_terms(self) -> int:
+        """How many terms the model's long effects have."""
+        return sum(filter(is_long, (sum(len(block.terms) for block in blocks) for blocks in self.model.factors)))
+
+    def fewer(self, records: int) -> int:
+        """The records to hold in place of so many, since those of long effects take more memory."""
+        return max(records * UNROLLED // max(self.long_terms, UNROLLED), 1)
 
     def without_modes(self) -> "Job":
         """For work that does not use supplied modes, which then need not be there."""

@@ -15,12 +15,15 @@ from fastresid.io.values.partition import Partition
 from fastresid.kernels import block as kernel
 from fastresid.kernels.block import Extent, Recipe, Stage
 from fastresid.kernels.modes import Found, Solver
+from fastresid.kernels.numerics.matrices import is_long
 from fastresid.kernels.numerics.segments import combined
 from fastresid.kernels.posterior import Factor
 from fastresid.kernels.scene import Cargo, Finished
 from fastresid.memory import pooled
+from fastresid.model.covariance import Roots
 
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
+_LONG_SHARE = 4  # the tiles and blocks of a long effect are so many times smaller
 # For each device, the columns of a few finished blocks. Writing over them spares fresh arrays' page faults.
 _spent: dict[Any, collections.deque[list[Any]]] = collections.defaultdict(lambda: collections.deque(maxlen=3))
 
@@ -39,7 +42,7 @@ class Effect(NamedTuple):
 
     clusters: Partition
     z: Sequence[np.ndarray | None]
-    root: np.ndarray  # (terms, terms, clusters)
+    root: Roots
     start: np.ndarray | None = None  # u, if not zero
     given: np.ndarray | None = None  # the effects for the last stage to use, if not those that are found
 
@@ -126,14 +129,15 @@ class Sums:
 Finisher = Columns | Sums
 
 
-def _layout(job: Job, factors: list[Partition], units: Partition, *, dear: bool = False) -> Layout:
+def _layout(job: Job, factors: list[Partition], terms: list[int], units: Partition, *, dear: bool = False) -> Layout:
     """In the smallest usual block that will do. `dear` work on few records is worth one that is smaller still."""
-    size, large = job.runtime.block_for(units.n), job.runtime.block
+    runtime, share = job.runtime, _LONG_SHARE if is_long(max(terms)) else 1
+    size, large = runtime.block_for(units.n), runtime.block // share
     sizes = [size // 8, size] if dear and units.n < size else [size]
     for smaller in sizes if size < large else ():
-        if (layout := Layout(factors, units, smaller, smaller)).is_usual:
+        if (layout := Layout(factors, terms, units, smaller, smaller)).is_usual:
             return layout
-    return Layout(factors, units, large, job.runtime.tile(large))
+    return Layout(factors, terms, units, large, runtime.tile(runtime.block) // share)
 
 
 def _send(
@@ -167,7 +171,7 @@ def finish(load: Load, last: Finisher) -> None:
     last.clear()
     if isinstance(last, Sums):
         clusters = last.clusters
-        layout = _layout(load.job, [clusters], clusters)
+        layout = _layout(load.job, [clusters], [0], clusters)
     size = runtime.block_for(n)
     blocks = plain_blocks(n, size, runtime.tile(size)) if layout is None else layout.blocks
     runtime.map(lambda block: _send(load, layout, block, None, [], last), blocks)
@@ -188,8 +192,8 @@ def solve(
 
     ranking = sorted(range(len(effects)), key=merit, reverse=True)  # the first is cut into strips
     effects, runtime = [effects[k] for k in ranking], load.job.runtime
-    partitions = [effect.clusters for effect in effects]
-    layout = _layout(load.job, partitions, units_of(partitions, groups), dear=solver.task == "search")
+    partitions, terms = [effect.clusters for effect in effects], [len(effect.z) for effect in effects]
+    layout = _layout(load.job, partitions, terms, units_of(partitions, groups), dear=solver.task == "search")
     if last is not None and last.by_record and not (layout.order is None and layout.is_usual):
         last = None
     # Elsewhere a start in float32 would not repay its compiling.
@@ -199,9 +203,10 @@ def solve(
     def factor(block: Block, k: int) -> Factor:
         effect, of_strips = effects[k], layout.of_strips(block, k)
         in_order = k > 0 and (of_strips is None or (last is not None and last.needs_order))
-        root, start, given = (layout.by_cluster(block, k, x) for x in (effect.root, effect.start, effect.given))
+        root = layout.roots(block, k, effect.root)
+        start, given = (layout.by_cluster(block, k, x) for x in (effect.start, effect.given))
         of_records = layout.of_records(block, k) if in_order else None
-        return Factor(of_strips, of_records, block.take(tuple(effect.z)), root, layout.units(block, k), start, given)
+        return Factor(of_strips, of_records, block.terms(effect.z), root, layout.units(block, k), start, given)
 
     def run(block: Block) -> list[Found]:
         found = _send(load, layout, block, solver, [factor(block, k) for k in range(len(effects))], last)

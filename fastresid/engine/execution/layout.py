@@ -11,13 +11,17 @@ import numpy as np
 from fastresid.engine.device.runtime import padded
 from fastresid.io.values.partition import Partition, stable_order
 from fastresid.kernels.block import Axes
+from fastresid.kernels.numerics.matrices import is_long
 from fastresid.memory import pooled
+from fastresid.model.covariance import Roots
 
 WIDTH = 8  # records in a strip
 TILES = 16  # in a block that has several
 ALIGNMENT = 16  # XLA reads an array in place if it starts at a multiple of this, and otherwise copies it
 _LOOK_BACK = 48  # units that a block may give up so that the next is aligned
 _UNITS_IN_A_TILE = 10  # fewer would leave too much of it empty, so a block is then one large tile
+_ENTRIES = 32  # of a long effect's matrices, for each record that a tile has room for
+_CROWDED = 4  # times its usual entries: a larger block holds one matrix for all its clusters
 
 
 def bucket(size: int, least: int) -> int:
@@ -92,6 +96,16 @@ class Block(NamedTuple):
 
         return jax.tree.map(lambda x: part(x) if x.ndim == 1 else x, tree)
 
+    def terms(self, z: Sequence[np.ndarray | None]) -> Any:
+        """Its part of a factor's terms, as `Factor.z` holds them."""
+        if not is_long(len(z)):
+            return self.take(tuple(z))
+        dtype = np.result_type(*{x.dtype for x in z if x is not None})
+        out, rows = pooled((len(z), self.tiles * self.room.records), dtype), self.rows
+        for row, x in zip(out, z, strict=True):
+            row[: self.n], row[self.n :] = 1 if x is None else x[rows], 0
+        return out
+
 
 def plain_blocks(n: int, size: int, tile: int) -> list[Block]:
     """For work on single records, which needs no strips."""
@@ -122,20 +136,27 @@ class _Arranged:
         return _Arranged(order, bounds, unit[order], factor.spread(number))
 
 
-def _usual_room(factors: Sequence[Partition], size: int) -> tuple[int, Axes]:
+def _most_clusters(terms: int, size: int) -> int:
+    """In a tile of so many records. Each cluster has matrices of terms^2 entries."""
+    return max(_ENTRIES * size // (terms * terms), 2) if is_long(terms) else size
+
+
+def _usual_room(factors: Sequence[Partition], terms: Sequence[int], size: int) -> tuple[int, Axes]:
     """The width of a strip, and the room. Small clusters leave more of their strips empty, and need more places."""
     mean = factors[0].n / factors[0].count
     others = tuple(size if factor.count * 8 > factor.n else size // 8 for factor in factors[1:])
-    if mean < 2.5:
-        return 1, Axes(size, size, size, (size, *others))
-    strips = size * 13 // (8 * WIDTH) if mean < 12 else size * 6 // (5 * WIDTH)
-    return WIDTH, Axes(size, strips, size, (strips if mean < 12 else size // 16, *others))
+    width = 1 if mean < 2.5 else WIDTH
+    strips = size if width == 1 else size * 13 // (8 * WIDTH) if mean < 12 else size * 6 // (5 * WIDTH)
+    places = zip((strips if mean < 12 else size // 16, *others), terms, strict=True)
+    return width, Axes(size, strips, size, tuple(min(count, _most_clusters(q, size)) for count, q in places))
 
 
 class Layout:
     """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`."""
 
-    def __init__(self, factors: Sequence[Partition], units: Partition, size: int, tile: int) -> None:
+    def __init__(
+        self, factors: Sequence[Partition], terms: Sequence[int], units: Partition, size: int, tile: int
+    ) -> None:
         self.factors = [_Arranged.of(factor, units) for factor in factors]
         first, lead = factors[0], self.factors[0]
         self.order = first.order if lead.codes is None else stable_order(lead.codes)
@@ -144,8 +165,8 @@ class Layout:
         others = zip(factors[1:], self.factors[1:], strict=True)
         self._codes = [factor.codes if arranged.codes is None else arranged.codes for factor, arranged in others]
         tile = tile if units.n * _UNITS_IN_A_TILE <= tile * units.count else size
-        self.width, self.usual = _usual_room(factors, tile)
-        self.size, self._whole, self._tiles = size, _usual_room(factors, size)[1], 1 if tile == size else TILES
+        self.width, self.usual = _usual_room(factors, terms, tile)
+        self.size, self._whole, self._tiles = size, _usual_room(factors, terms, size)[1], 1 if tile == size else TILES
 
         starts, strips = bounds_of(sizes), bounds_of((sizes + (self.width - 1)) // self.width)
         edges = [x if lead.unit is None else x[lead.bounds] for x in (starts, strips)]
@@ -211,10 +232,21 @@ class Layout:
         """The cluster in a further factor k of each record."""
         return block.take(self._codes[k - 1])
 
+    def _clusters(self, block: Block, k: int) -> Any:
+        order, span = self.factors[k].order, block.spans.clusters[k]
+        return span if order is None else order[span]
+
+    def roots(self, block: Block, k: int, roots: Roots) -> np.ndarray:
+        """As `Factor.root`. An outsize block is one unit, whose clusters are of one group and so have one root."""
+        q, places, clusters = roots.shape[1], block.room.clusters[k], self._clusters(block, k)
+        if is_long(q) and places > _CROWDED * _most_clusters(q, self.size):
+            return roots.only(clusters)[:1].transpose(1, 2, 0)
+        return padded(roots[clusters].transpose(1, 2, 0), block.tiles * places, read=0)
+
     def by_cluster(self, block: Block, k: int, values: np.ndarray | None) -> np.ndarray | None:
         """A block's part of an array with factor k's clusters on its last axis."""
-        order, span, size = self.factors[k].order, block.spans.clusters[k], block.tiles * block.room.clusters[k]
-        return None if values is None else padded(values[..., span if order is None else order[span]], size, read=0)
+        size = block.tiles * block.room.clusters[k]
+        return None if values is None else padded(values[..., self._clusters(block, k)], size, read=0)
 
     def units(self, block: Block, k: int) -> np.ndarray | None:
         """The unit of each of factor k's clusters; None if there is one factor."""

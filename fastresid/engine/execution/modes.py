@@ -17,16 +17,23 @@ from fastresid.kernels.families.base import has_one_mode
 from fastresid.kernels.modes import MAX_STEPS, Found, Solver
 from fastresid.kernels.posterior import EFFECT_LIMIT
 from fastresid.memory import pooled
+from fastresid.model.covariance import Roots
 
 _SAME = 1e-7  # prior sds: a search that moves a mode less has found it again
 _FAR = 0.25  # conditional sds: supplied modes further than this from stationary are reported
 
 
 def highest_modes(
-    load: Load, effects: Sequence[Effect], groups: Partition, last: Finisher | None = None, *, curvature: bool = False
+    load: Load,
+    effects: Sequence[Effect],
+    groups: Partition,
+    last: Finisher | None = None,
+    *,
+    curvature: bool = False,
+    sds: bool = False,
 ) -> tuple[list[Found], bool]:
     """As `blocks.solve`. Where there may be several modes, the units that are left in doubt are searched."""
-    found, finished = solve(load, effects, groups, Solver("climb", curvature), last)
+    found, finished = solve(load, effects, groups, Solver("climb", curvature, sds=sds), last)
     if has_one_mode(load.job.family, load.job.link):
         return found, finished
     units = units_of([effect.clusters for effect in effects], groups)
@@ -39,11 +46,11 @@ def highest_modes(
     for effect, own in zip(effects, found, strict=True):
         clusters, kept = effect.clusters.only(rows)
         doubtful.append(
-            Effect(clusters, per_record(lambda x: x[rows], effect.z), effect.root[..., kept], own.u[:, kept])
+            Effect(clusters, per_record(lambda x: x[rows], effect.z), effect.root.only(kept), own.u[:, kept])
         )
         places.append(kept)
     load = load._replace(records=per_record(lambda x: x[rows], load.records))
-    higher, _ = solve(load, doubtful, units.only(rows)[0], Solver("search", curvature))
+    higher, _ = solve(load, doubtful, units.only(rows)[0], Solver("search", curvature, sds=sds))
     if all(np.abs(own.u - old.start).max() < _SAME for own, old in zip(higher, doubtful, strict=True)):
         return found, finished
     found = jax.tree.map(np.array, found)  # the device's own arrays are read-only
@@ -72,10 +79,6 @@ def _shifted(batch: Batch, b: list[np.ndarray]) -> np.ndarray:
     for factor, modes in zip(batch.factors, b, strict=True):
         eta = np.add(eta, factor.shift(modes), out=pooled(batch.n))
     return eta
-
-
-def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return matrices[0] * vectors if len(vectors) == 1 else np.einsum("ijc,jc->ic", matrices, vectors)
 
 
 def _supplied(batch: Batch, factor: Grouping) -> np.ndarray:
@@ -107,32 +110,34 @@ def report_unconverged(batch: Batch, factor: Grouping, converged: np.ndarray) ->
 
 
 def _solved(
-    batch: Batch, load: Load, roots: dict[int, np.ndarray], last: Finisher | None, *, curvature: bool
+    batch: Batch, load: Load, roots: dict[int, Roots], last: Finisher | None, *, sds: bool
 ) -> tuple[list[np.ndarray], list[Found], bool]:
     """The effects of the factors that have these roots, and what `highest_modes` gives."""
     effects = [Effect(batch.factors[k].clusters, batch.factors[k].z, root) for k, root in roots.items()]
-    found, finished = highest_modes(load, effects, batch.groups, last, curvature=curvature)
+    found, finished = highest_modes(load, effects, batch.groups, last, sds=sds)
     for k, own in zip(roots, found, strict=True):
         report_unconverged(batch, batch.factors[k], own.converged)
-    return [_apply(root, own.u) for root, own in zip(roots.values(), found, strict=True)], found, finished
+    return [root.times(own.u) for root, own in zip(roots.values(), found, strict=True)], found, finished
 
 
-def _as_supplied(batch: Batch, load: Load, last: Finisher | None) -> tuple[list[np.ndarray], list[Found], bool]:
+def _as_supplied(
+    batch: Batch, load: Load, last: Finisher | None, *, sds: bool
+) -> tuple[list[np.ndarray], list[Found], bool]:
     """As `_solved`, where the user gave some modes. Any others are solved with those held, and all are then checked."""
     b, free = [_supplied(batch, factor) for factor in batch.factors], {}
     load = load._replace(hoist=load.hoist and all(np.abs(modes).max() < EFFECT_LIMIT for modes in b))
     for k, factor in enumerate(batch.factors):
         if (is_free := np.array([values is None for values in factor.supplied])).any():
-            free[k] = batch.cluster_roots(factor) * is_free[:, None, None]
+            free[k] = batch.cluster_roots(factor, factor.root * is_free[:, None])
     if free:
         held = Load(batch.job, load.records._replace(eta=_shifted(batch, b)), hoist=False, limits=load.limits)
-        for k, solved in zip(free, _solved(batch, held, free, None, curvature=False)[0], strict=True):
+        for k, solved in zip(free, _solved(batch, held, free, None, sds=False)[0], strict=True):
             b[k] += solved
     effects = []
     for factor, modes in zip(batch.factors, b, strict=True):
         inverse = batch.cluster_roots(factor, np.linalg.pinv(np.nan_to_num(factor.root, posinf=0, neginf=0)))
-        effects.append(Effect(factor.clusters, factor.z, batch.cluster_roots(factor), _apply(inverse, modes), modes))
-    found, finished = solve(load, effects, batch.groups, Solver("stay", curvature=True), last)
+        effects.append(Effect(factor.clusters, factor.z, batch.cluster_roots(factor), inverse.times(modes), modes))
+    found, finished = solve(load, effects, batch.groups, Solver("stay", curvature=True, sds=sds), last)
     for factor, effect, own in zip(batch.factors, effects, found, strict=True):
         _doubt(batch, factor, effect, own.decrement)
     return b, found, finished
@@ -144,18 +149,17 @@ def conditional_modes(batch: Batch, load: Load, last: Finisher | None = None, *,
         return Modes(batch, [], None, finished=False)
     roots, want_sd = [batch.cluster_roots(factor) for factor in batch.factors], want_sd and len(batch.factors) == 1
     if any(values is not None for factor in batch.factors for values in factor.supplied):
-        b, found, finished = _as_supplied(batch, load, last)
+        b, found, finished = _as_supplied(batch, load, last, sds=want_sd)
     else:
-        b, found, finished = _solved(batch, load, dict(enumerate(roots)), last, curvature=want_sd)
-    sd = np.sqrt(np.einsum("ijc,jkc,ikc->ic", roots[0], found[0].covariance, roots[0])) if want_sd else None
-    return Modes(batch, b, sd, finished)
+        b, found, finished = _solved(batch, load, dict(enumerate(roots)), last, sds=want_sd)
+    return Modes(batch, b, found[0].sd, finished)
 
 
 def _doubt(batch: Batch, factor: Grouping, effect: Effect, decrement: np.ndarray) -> None:
     """Note modes that are far from stationary, or that a singular covariance rules out."""
     assert effect.start is not None and effect.given is not None
     modes = effect.given
-    outside = np.abs(_apply(effect.root, effect.start) - modes).max(axis=0) > 1e-3 * (1 + np.abs(modes).max(axis=0))
+    outside = np.abs(effect.root.times(effect.start) - modes).max(axis=0) > 1e-3 * (1 + np.abs(modes).max(axis=0))
     far = np.flatnonzero(~(decrement <= _FAR**2) | outside)
     if len(far):
         record = int(factor.clusters.first[far[0]])

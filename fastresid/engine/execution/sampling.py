@@ -7,7 +7,7 @@ import numpy as np
 
 from fastresid.engine.binding.batch import Batch, Grouping
 from fastresid.engine.binding.job import Job
-from fastresid.engine.device.runtime import Runtime, per_record
+from fastresid.engine.device.runtime import per_record
 from fastresid.engine.execution.blocks import Columns, Load, Sums, finish
 from fastresid.io.values.partition import Partition
 from fastresid.kernels import draws, stages
@@ -19,14 +19,16 @@ MAX_DRAWS = 1_000_000
 _ATTEMPTS = 200  # at effects that give valid means
 
 
-def draw_keys(keys: np.ndarray, lot: range) -> np.ndarray:
-    """The keys of each draw in turn. A draw owns a stretch of its key's stream."""
-    return (keys + draws.advance(np.arange(lot.start, lot.stop, dtype=np.uint64)[:, None] << 20)).ravel()
+def draw_keys(keys: np.ndarray, lot: range, terms: int = 1) -> np.ndarray:
+    """For each term, the keys of each draw in turn. A draw owns a part of its key's stream, which its terms divide."""
+    of_draws = np.arange(lot.start, lot.stop, dtype=np.uint64) << 20
+    places = of_draws + np.arange(terms, dtype=np.uint64)[:, None] * draws.STRETCH
+    return (keys + draws.advance(places[..., None])).ravel()
 
 
-def lots(count: int, records: int, runtime: Runtime) -> Iterator[range]:
+def lots(count: int, records: int, job: Job) -> Iterator[range]:
     """The draws in lots that fill a block or two, so memory does not grow with their number."""
-    size = max(int(1.95 * runtime.block) // max(records, 1), 1)
+    size = max(job.fewer(int(1.95 * job.runtime.block)) // max(records, 1), 1)
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
@@ -56,9 +58,9 @@ def totals(load: Load, clusters: Partition, times: int) -> np.ndarray:
 
 def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, lot: range) -> np.ndarray:
     """(terms, draws, clusters), from the random-effects distribution."""
-    keys = draw_keys(keys, lot)
-    u = batch.job.runtime.over_records(draws.normals, (len(factor.z),), len(keys), keys)
-    return np.einsum("ijc,jdc->idc", batch.cluster_roots(factor), np.reshape(u, (len(u), len(lot), -1)))
+    keys = draw_keys(keys, lot, len(factor.z))
+    u = batch.job.runtime.over_records(draws.normals, (), len(keys), keys)
+    return batch.cluster_roots(factor).times(u.reshape(len(factor.z), len(lot), -1))
 
 
 class NewClusters:

@@ -15,6 +15,7 @@ from fastresid.kernels.links import UNIT
 from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import Frame, Record
 from fastresid.kernels.scene import Cargo
+from fastresid.model.covariance import Roots
 
 _LINEAR = 3.5  # the grid is nearly even within this many sds of the later posterior, and geometric beyond
 _HEAVY = 1.6
@@ -44,7 +45,7 @@ def approximate(job: Job, records: Record, root: np.ndarray, given: list[Ranges]
         d, eta, z = per_record(lambda x, rows=rows: x[rows], records[:3])  # type: ignore[misc]
         parts = Partition(bounds_of(sizes[chosen]))
         load = Load(job, Cargo(d, eta), job.link.uses_exp and bool(np.abs(eta).max() < HOIST_LIMIT))
-        (found,), _ = highest_modes(load, [Effect(parts, z, root[chosen].transpose(1, 2, 0))], parts, curvature=True)
+        (found,), _ = highest_modes(load, [Effect(parts, z, Roots(root, chosen))], parts, curvature=True)
         # A poor centre costs only another attempt, since the quadrature checks itself.
         usable = np.isfinite(found.covariance).all(axis=(0, 1)) & np.isfinite(found.u).all(axis=0)
         mean[chosen[usable]] = found.u.T[usable]

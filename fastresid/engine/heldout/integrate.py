@@ -20,6 +20,7 @@ from fastresid.engine.heldout.lanes import Ranges
 from fastresid.kernels.families.base import is_linear_gaussian
 from fastresid.kernels.posterior import HOIST_LIMIT
 from fastresid.kernels.predictive import COARSE, NARROW, Frame, Integrator, Record
+from fastresid.model.covariance import Roots
 
 NODES = {1: (48, 192, 1536), 2: (40, 96, 256), 3: (24, 44, 80)}  # on each axis, by terms and rung
 _REACH, _WIDEN, _MAX_REACH = 6.3, 2.0, 2000.0
@@ -34,7 +35,7 @@ class Series(NamedTuple):
 
     records: Record
     bounds: np.ndarray  # of the clusters
-    root: np.ndarray  # (clusters, terms, terms)
+    root: np.ndarray | Roots  # (clusters, terms, terms)
 
 
 class _Tasks(NamedTuple):

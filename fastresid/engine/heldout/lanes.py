@@ -14,6 +14,7 @@ from fastresid.memory import pooled
 
 RUN = 32  # records in a lane
 _CALLS_PER_WINDOW = 64
+_FEWEST_LANES = 8  # of the Gaussian closed form, which vectorises across them
 
 
 class Ranges(NamedTuple):
@@ -70,7 +71,7 @@ def predict(
     q = len(records.z)
     size = integrator.nodes**q if integrator.nodes else q * (q + 1)
     stretches, subtracts, load = _cut(given, run, leave_out), leave_out.any(), max(8 * size, RUN)
-    lanes = max(runtime.block_for(len(stretches.task) * load) // load, 1)
+    lanes = max(runtime.block_for(len(stretches.task) * load) // load, 1 if integrator.nodes else _FEWEST_LANES)
 
     def arguments(chosen: np.ndarray, lengths: np.ndarray) -> tuple[Frame, Record, np.ndarray]:
         full = np.resize(chosen, lanes)

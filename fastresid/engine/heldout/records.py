@@ -13,17 +13,19 @@ from fastresid.engine.heldout.integrate import Integration, Series
 from fastresid.kernels.families.base import is_linear_gaussian
 from fastresid.kernels.predictive import Record
 from fastresid.kernels.residuals import from_integrals
+from fastresid.model.covariance import Roots
 
 
 def integrated(batch: Batch, target: str, kinds: Sequence[str], invalid: Collection[int]) -> dict[str, np.ndarray]:
     """The kinds by record. Groups that are `invalid` have no such target, and are spared the attempt."""
     job, factor = batch.job, batch.factors[0]
     z: tuple[Any, ...]
+    root: np.ndarray | Roots
     if target == "marginal":  # each record is the first of a new cluster, with one term
         order, z, sizes, root = None, (None,), np.ones(batch.n, int), np.broadcast_to(batch.sd, batch.n)[:, None, None]
     else:
         order = batch.sequence if target == "sequential" else factor.clusters.order
-        z, sizes, root = tuple(factor.z), factor.clusters.sizes, batch.cluster_roots(factor).transpose(2, 0, 1)
+        z, sizes, root = tuple(factor.z), factor.clusters.sizes, batch.cluster_roots(factor)
     if invalid:
         usable = batch.groups.spread(~np.isin(batch.live, list(invalid)))
         order = np.flatnonzero(usable) if order is None else order[usable[order]]

@@ -115,7 +115,7 @@ def departures(batch: Batch, draws: int) -> Iterator[list[np.ndarray]]:
         return [measure(total) for measure, total in zip(measures, sums, strict=True)]
 
     observed = measured([factor.clusters.sum(d.y[None]) for factor in batch.factors])
-    lots = runtime.stream(lambda lot: measured(totals(lot)), sampling.lots(draws, cost, runtime))
+    lots = runtime.stream(lambda lot: measured(totals(lot)), sampling.lots(draws, cost, batch.job))
     return itertools.chain([observed], lots)
 
 

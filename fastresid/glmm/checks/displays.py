@@ -102,7 +102,7 @@ def _pooled(checker: Checker, *, exact: bool) -> Displays:
         if not exact:
             tallies["quantile"] = sketch(lot.z[:, usable] for lot in resampling.simulated_residuals(batch, DRAWS))
         if job.family.discrete and not binary:
-            lots = map(sampling.NewClusters(batch, "checking").outcomes, sampling.lots(DRAWS, batch.n, job.runtime))
+            lots = map(sampling.NewClusters(batch, "checking").outcomes, sampling.lots(DRAWS, batch.n, job))
             cells = (
                 np.searchsorted(COUNT_EDGES, y[:, usable], "right") - 1
                 for ys in ([batch.data.y[None]], lots)

@@ -60,7 +60,7 @@ def _at_modes(batch: Batch, load: Load, last: Finisher) -> None:
     """Solves the modes of each draw in the load, and runs the last stage at them."""
     times, roots = len(load.records.eta) // batch.n, [batch.cluster_roots(factor) for factor in batch.factors]
     effects = [
-        Effect(factor.clusters.repeated(times), sampling.repeated(factor.z, times), np.tile(root, times))
+        Effect(factor.clusters.repeated(times), sampling.repeated(factor.z, times), root.repeated(times))
         for factor, root in zip(batch.factors, roots, strict=True)
     ]
     found, finished = highest_modes(load, effects, batch.groups.repeated(times), last)
@@ -69,7 +69,7 @@ def _at_modes(batch: Batch, load: Load, last: Finisher) -> None:
     if not finished:
         eta = load.records.eta.reshape(times, -1)
         for factor, root, own in zip(batch.factors, roots, found, strict=True):
-            eta = eta + factor.shift(np.einsum("ijc,jdc->idc", root, own.u.reshape(len(root), times, -1)))
+            eta = eta + factor.shift(root.times(own.u.reshape(len(own.u), times, -1)))
         finish(load._replace(records=load.records._replace(conditional=eta.ravel())), last)
 
 
@@ -102,7 +102,7 @@ def _simulated(batch: Batch, draws: int, work: Callable[[Load, _Inputs], Any]) -
         records = new.load(lot).records._replace(eta=sampling.repeated(batch.eta, len(lot)))
         return work(Load(batch.job, records, hoist), _Inputs(keys=sampling.draw_keys(keys, lot)))
 
-    return runtime.stream(one, sampling.lots(draws, batch.n, runtime))
+    return runtime.stream(one, sampling.lots(draws, batch.n, batch.job))
 
 
 def simulated_residuals(batch: Batch, draws: int) -> Iterator[Residuals]:

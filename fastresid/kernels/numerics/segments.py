@@ -14,6 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fastresid.kernels.numerics.elementary import once
+from fastresid.kernels.numerics.matrices import is_long
+
+_OUTER_VALUES = 1 << 16  # entries of outer products that are held at once
 
 
 class Largest(NamedTuple):
@@ -39,10 +42,17 @@ class Strips:
         self.never, self._sizes = bounds[0] < 0, bounds[1:] - bounds[:-1]
         self.filled = jnp.arange(width, dtype=jnp.int32)[:, None] < self._sizes  # the slots that hold a record
 
+    def _slots(self) -> Array:
+        return self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None]
+
     def arrange(self, tree: Any) -> Any:
         """Each per-record array as (width, strips). Empty slots read on into the next cluster."""
-        slots = self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None]
+        slots = self._slots()
         return jax.tree.map(lambda x: apart(take(x, slots), self.never) if jnp.ndim(x) == 1 else x, tree)
+
+    def arrange_terms(self, z: Any) -> Any:
+        """As `arrange`, for `Factor.z`."""
+        return lax.map(lambda x: take(x, self._slots()), z) if is_long(len(z)) else self.arrange(z)
 
     def sums(self, tree: Any) -> Any:
         """Each array in strips summed by cluster."""
@@ -69,13 +79,19 @@ def apart(x: Array, never: Array) -> Array:
     return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[1]
 
 
-def spread(factors: Sequence[tuple[Sequence[Array | None], Array]], effects: Sequence[Array]) -> Array:
+def spread(factors: Sequence[tuple[Any, Array]], effects: Sequence[Array]) -> Array:
     """What effects of shape (terms, clusters) add to each record, given each factor's terms and clusters."""
-    parts = [
-        take(b, cluster) if z is None else z * take(b, cluster)
-        for (terms, cluster), own in zip(factors, effects, strict=True)
-        for z, b in zip(terms, own, strict=True)
-    ]
+
+    def parts_of(terms: Any, cluster: Array, own: Array) -> list[Array]:
+        def part(z: Array | None, b: Array) -> Array:
+            return take(b, cluster) if z is None else z * take(b, cluster)
+
+        if not is_long(len(own)):
+            return [part(z, b) for z, b in zip(terms, own, strict=True)]
+        zero = jnp.zeros(terms.shape[1:], own.dtype)
+        return [lax.scan(lambda total, term: (total + part(*term), None), zero, (terms, own))[0]]
+
+    parts = [part for factor, own in zip(factors, effects, strict=True) for part in parts_of(*factor, own)]
     return sum(parts[1:], parts[0])
 
 
@@ -103,6 +119,26 @@ def sums(values: Sequence[Any], cluster: Array, count: int) -> list[Array]:
     pairs = [total(lax.complex, a, b) for a, b in zip(values[::2], values[1::2], strict=False)]
     odd = [total(lambda x: x, x) for x in values[2 * len(pairs) :]]
     return [part for pair in pairs for part in (pair.real, pair.imag)] + odd
+
+
+def outer_sums(z: Array, weights: Array, cluster: Array, count: int) -> Array:
+    """(terms, terms, clusters): the sums of weight z z', for z of shape (terms, width, strips).
+
+    Each strip's is a product of matrices. A few strips are done at a time, as all would take terms^2 values each.
+    """
+    q = len(z)
+    if cluster.ndim > 1:  # each slot is then a strip of its own
+        z, weights, cluster = z.reshape(q, 1, -1), weights.reshape(1, -1), cluster.ravel()
+    size = min(max(_OUTER_VALUES // (q * q), 1), len(cluster))
+
+    def add(k: Array, total: Array) -> Array:
+        start = jnp.minimum(k * size, len(cluster) - size)  # the last stretch overlaps the one before it
+        own, weight, index = (lax.dynamic_slice_in_dim(x, start, size, -1) for x in (z, weights, cluster))
+        own, weight = own.astype(weight.dtype), jnp.where(start + jnp.arange(size) >= k * size, weight, 0.0)
+        return total.at[index].add(jnp.einsum("iws,jws->sij", own * weight, own), mode="promise_in_bounds")
+
+    total = lax.fori_loop(0, -(-len(cluster) // size), add, jnp.zeros((count, q, q), weights.dtype))
+    return jnp.moveaxis(total, 0, -1)
 
 
 def largest(values: Array, cluster: Array, count: int) -> Array:
