@@ -65,8 +65,8 @@ def _term_sums(f: Factor, x: Array) -> Array:
     return jnp.stack(segments.sums([_times(z, x) for z in f.z], f.cluster, f.places))
 
 
-def _sums(f: Factor, score: Array, information: Array) -> tuple[Array, Array]:
-    """Each cluster's sums of z score, and of z z' information."""
+def _sums(f: Factor, score: Array, information: Array) -> tuple[Any, Array]:
+    """Each cluster's sums of z score, term by term, and of z z' information."""
     if f.is_pooled:  # which slows conjugate gradients, but leads them to the same direction
         total = segments.outer_sums(f.z, information, jnp.zeros_like(f.cluster), 1)
         return _term_sums(f, score), total / jnp.sum(f.unit == f.unit[0])
@@ -77,7 +77,7 @@ def _sums(f: Factor, score: Array, information: Array) -> tuple[Array, Array]:
     terms = [_times(z, score) for z in f.z] + [_times(f.z[i], _times(f.z[j], information)) for i, j in pairs]
     totals = segments.sums(terms, f.cluster, f.places)
     square = jnp.array([[totals[q + pairs.index((max(i, j), min(i, j)))] for j in range(q)] for i in range(q)])
-    return jnp.stack(totals[:q]), square
+    return totals[:q], square
 
 
 def exp_effects(b: Array, cluster: Array, never: Array) -> Array:
@@ -178,7 +178,7 @@ class Posterior:
         for f, part in zip(self.factors, u, strict=True):
             totals, square = _sums(f, score, information)
             back = matrices.transpose(f.root)
-            gradient.append(matrices.times(back, totals) - part)
+            gradient.append(matrices.times(back, jnp.stack(totals)) - part)
             precision.append(matrices.plus_identity(matrices.product(back, matrices.product(square, f.root))))
         return gradient, precision, information
 

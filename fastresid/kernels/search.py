@@ -26,7 +26,7 @@ _LOWEST = -1e200  # stands in for the height at an invalid mean
 
 
 def _compass(terms: int) -> np.ndarray:
-    """Unit vectors spread over the directions that an effect of so many terms can take."""
+    """Unit vectors spread over the directions that an effect of so many terms can take, as multiples of `_axes`."""
     if terms == 1:
         return np.array([[1.0], [-1.0]])
     if terms == 2:
@@ -34,6 +34,8 @@ def _compass(terms: int) -> np.ndarray:
         return np.column_stack([np.cos(angles), np.sin(angles)])
     vectors = np.vstack([np.eye(terms), np.random.default_rng(0).normal(size=(12, terms))])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    if matrices.is_long(terms):
+        vectors = np.block([[np.zeros((terms, terms)), np.eye(terms)], [vectors, np.zeros_like(vectors)]])
     return np.vstack([vectors, -vectors])
 
 
@@ -73,9 +75,18 @@ class Ray:
         return 1 / jnp.maximum(segments.largest(jnp.where(post.real, rate, 0.0), cluster, count), 1e-3)
 
 
-def _axes(precision: Array) -> Array:
-    """Columns of one posterior sd each."""
-    return matrices.cholesky(matrices.inverse(precision))
+def _axes(precision: Array, root: Array) -> Array:
+    """Columns of one posterior sd each.
+
+    Among many terms, a hill often lies where just one differs, and no other ray would pass near it. A long effect
+    therefore has a further axis for each term, along which the others follow as the posterior expects.
+    """
+    axes = matrices.cholesky(matrices.inverse(precision))
+    if not matrices.is_long(len(root)):
+        return axes
+    spread = matrices.transpose(matrices.product(root, axes))
+    sd = jnp.sqrt((spread * spread).sum(axis=0))
+    return jnp.concatenate([axes, jnp.where(sd > 0, matrices.product(axes, spread) / sd, axes)], axis=1)
 
 
 def _ray(post: Posterior, u: Effects, k: int, axes: Array, number: Array) -> Ray:
@@ -121,7 +132,10 @@ def settled(post: Posterior, u: Effects, shortfalls: Array, *, hurry: bool) -> l
     """For each factor, the clusters that have no higher mode than `u`. In a `hurry`, the slowest are left in doubt."""
     out = []
     for k, precision in enumerate(post.derivatives(u)[1]):
-        axes, totals = _axes(precision), post.by_cluster(k, shortfalls, post.real.astype(shortfalls.dtype))
+        axes, totals = (
+            _axes(precision, post.factors[k].root),
+            post.by_cluster(k, shortfalls, post.real.astype(shortfalls.dtype)),
+        )
 
         def walk(number: Array, cleared: Array, k: int = k, axes: Array = axes, totals: list[Array] = totals) -> Array:
             ray, stragglers = _ray(post, u, k, axes, number), _STRAGGLERS if hurry else 0.0
@@ -233,7 +247,9 @@ def highest(post: Posterior, u: Effects, climb: Callable[[Effects], tuple[Effect
     def try_ray(state: _Tour) -> _Tour:
         tried, in_vain, best = state
         turn, precisions = tried % len(numbers), post.derivatives(best.u)[1]
-        branches = [functools.partial(_leaps, post, best.u, k, _axes(x)) for k, x in enumerate(precisions)]
+        branches = [
+            functools.partial(_leaps, post, best.u, k, _axes(x, post.factors[k].root)) for k, x in enumerate(precisions)
+        ]
         start, any_leap = lax.switch(jnp.asarray(factors)[turn], branches, jnp.asarray(numbers)[turn])
         # The first turn stays where it is, and so measures the height of the modes that were given.
         start = [jnp.where(tried < 0, old, new) for old, new in zip(best.u, start, strict=True)]

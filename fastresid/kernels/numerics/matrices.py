@@ -45,16 +45,23 @@ def plus_identity(a: Array) -> Array:
 def inverse(a: Array) -> Array:
     """Of symmetric matrices, by sweeping. Pivots are kept positive, so a Newton step always climbs."""
 
-    def sweep(k: Any, a: Array) -> Array:
+    def pivot_of(a: Array, k: Any) -> tuple[Array, Array, Array]:
         pivot = 1 / jnp.maximum(jnp.abs(a[k, k]), 1e-3)
         here = jnp.arange(len(a))[:, None] == k
-        column = jnp.where(here, -1.0, a[k])
+        return pivot, here, jnp.where(here, -1.0, a[k])
+
+    def sweep(a: Array, pivot: Array, here: Array, column: Array) -> Array:
         return jnp.where(here[None] | here[:, None], 0.0, a) - column[None] * column[:, None] * pivot
 
+    def step(k: Array, state: Any) -> Any:
+        """The next pivot is carried: XLA would copy a matrix that it both indexed and updated."""
+        a = sweep(*state)
+        return a, *pivot_of(a, k + 1)
+
     if is_long(len(a)):
-        return -lax.fori_loop(0, len(a), sweep, a)
+        return -sweep(*lax.fori_loop(0, len(a) - 1, step, (a, *pivot_of(a, 0))))
     for k in range(len(a)):
-        a = sweep(k, a)
+        a = sweep(a, *pivot_of(a, k))
     return -a
 
 
