@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from importlib import resources
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ from pyarrow import csv
 
 from fastresid.io.sources import open_source
 from fastresid.io.values.columns import Role
+from fastresid.model.exporter import script
 
 
 @pytest.mark.parametrize("labels", ["numbers", "text"])
@@ -59,7 +59,8 @@ cat(fitting, seconds(fastresid_export(fit, "default")), seconds(fastresid_export
 @pytest.mark.skipif(not shutil.which("Rscript"), reason="R is not installed")
 @pytest.mark.parametrize("fitter", FITS)
 def test_export(fitter, size, note, tmp_path):
-    n, exporter = size(100_000) // 20 * 20, resources.files("fastresid") / "model" / "export.R"
+    n, exporter = size(100_000) // 20 * 20, tmp_path / "fastresid.R"
+    exporter.write_text(script())
     (tmp_path / "time.R").write_text(SCRIPT)
     command = ["Rscript", "time.R", str(exporter), str(n), FITS[fitter]]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

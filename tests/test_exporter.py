@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ import fastresid as fr
 from fastresid.io.sources import open_source
 from fastresid.io.values.columns import Role
 from fastresid.kernels.families import FAMILIES
+from fastresid.model.exporter import script as exporter_script
 
 SCRIPTS = Path(__file__).with_name("exporter")
 CASES = re.findall(r"^  (\w+) = (?:lmer|glmer|glmmTMB)\(", (SCRIPTS / "fits.R").read_text(), re.MULTILINE)
@@ -24,7 +24,8 @@ CASES = re.findall(r"^  (\w+) = (?:lmer|glmer|glmmTMB)\(", (SCRIPTS / "fits.R").
 def run_r(script, folder):
     if not shutil.which("Rscript"):
         pytest.skip("R is not installed")
-    exporter = resources.files("fastresid") / "model" / "export.R"
+    exporter = folder / "fastresid.R"
+    exporter.write_text(exporter_script())
     code = "library(lme4); library(glmmTMB); for (path in commandArgs(TRUE)) source(path)"
     command = ["Rscript", "-e", code, str(exporter), SCRIPTS / script]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -1,14 +1,14 @@
 """The command that prints the R exporter."""
 
-from importlib import resources
+from fastresid.model.exporter import script
 
 
 def exporter() -> None:
-    """Print the R script that exports lme4 and glmmTMB fits.
+    """Print the R script that exports fits from lm, glm, lme4, glmmTMB, nlme and mgcv.
 
     Save it with `fastresid exporter > fastresid.R`. Then in R: source("fastresid.R"); fastresid_export(fit, "out")
     """
-    print(resources.files("fastresid.model").joinpath("export.R").read_text(encoding="utf-8"), end="")
+    print(script(), end="")
 
 
 COMMANDS = (exporter,)
