@@ -1,38 +1,18 @@
 """The R exporter, against what lme4 and glmmTMB report for the same fits. These run real R."""
 
 import re
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from exporter.running import assert_modes_match, cases, exported, run_r
 from numpy.testing import assert_allclose
-from scipy.special import logit
 
 import fastresid as fr
 from fastresid.io.sources import open_source
 from fastresid.io.values.columns import Role
-from fastresid.kernels.families import FAMILIES
-from fastresid.model.exporter import script as exporter_script
 
-SCRIPTS = Path(__file__).with_name("exporter")
-CASES = re.findall(r"^  (\w+) = (?:lmer|glmer|glmmTMB)\(", (SCRIPTS / "fits.R").read_text(), re.MULTILINE)
-
-
-def run_r(script, folder):
-    if not shutil.which("Rscript"):
-        pytest.skip("R is not installed")
-    exporter = folder / "fastresid.R"
-    exporter.write_text(exporter_script())
-    code = "library(lme4); library(glmmTMB); for (path in commandArgs(TRUE)) source(path)"
-    command = ["Rscript", "-e", code, str(exporter), SCRIPTS / script]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if re.search(r"there is no package called .(lme4|glmmTMB)", done.stderr):
-        pytest.skip("lme4 or glmmTMB is not installed")
-    assert done.returncode == 0, done.stderr
-    return folder
+CASES = cases("fits.R")
 
 
 @pytest.fixture(scope="module")
@@ -52,27 +32,6 @@ def test_the_command_prints_the_script(cli):
     assert done.out.isascii()  # so that it survives any terminal's encoding
 
 
-def exported(fits, case):
-    if not (fits / case).exists():
-        pytest.skip("this glmmTMB cannot fit the case")
-    (records,) = (fits / case).glob("records.*")
-    return records, fr.load_model(fits / case / "model.toml")
-
-
-def test_every_family_is_a_case(fits):
-    assert {fr.load_model(path).family for path in fits.glob("*/model.toml")} == set(FAMILIES)
-
-
-def modes_of(records, model, block):
-    if len(model.random) == len(block.terms) == 1:  # the shift in the predictor, which needs no further kernel
-        means = fr.residuals(records, model, ["conditional", "typical"]).to_pandas().groupby(block.cluster).first()
-        link = {"identity": np.positive, "log": np.log, "logit": logit}[model.link]
-        return (link(means.conditional_mean) - link(means.typical_mean)).to_frame()
-    clusters = fr.summarize(records, model, "conditional", per_cluster=True).to_pandas(integer_object_nulls=True)
-    own = clusters[clusters.grouping == block.cluster].set_index(block.cluster)
-    return own[[f"mode_{'intercept' if term == '1' else term}" for term in block.terms]]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_resolved_modes_and_residuals_match_the_package(fits, case):
     records, model = exported(fits, case)
@@ -82,11 +41,8 @@ def test_resolved_modes_and_residuals_match_the_package(fits, case):
     assert_allclose(got["conditional_pearson_resid"], want["pearson"], atol=1e-6)
     assert len(got) - model.n_parameters == want["df"][0]
     assert bool(model.conditional_only) == (case in ("glmer_gamma", "glmer_gaussian"))
-
-    for block in model.random if case != "tmb_reduced" else ():  # for which R reports latent scores, and not modes
-        ranef = pd.read_csv(fits / case / f"modes-{block.cluster}.csv", index_col=0)
-        modes = modes_of(records, model, block)
-        assert_allclose(modes.set_axis(modes.index.astype(str)).loc[ranef.index.astype(str)], ranef, atol=1e-6)
+    if case != "tmb_reduced":  # for which R reports latent scores, and not modes
+        assert_modes_match(fits / case, atol=1e-6)
 
 
 @pytest.mark.parametrize("case", ["tmb_smooth", "tmb_smooths", "tmb_smooths_mixed"])
@@ -174,15 +130,34 @@ def test_csv_keeps_every_digit(loop):
 REFUSALS = {
     "weights": "multiply the log-likelihood",
     "counted": "multiply the log-likelihood",
-    "family": "truncated_poisson family is not supported",
+    "family": "compois family is not supported",
     "link": "cauchit link is not supported",
     "inflation": "random effects in ziformula",
-    "hurdle": "count families only",
-    "terms": "20 terms, and at most 16",
+    "zeros": "zero inflation of the gaussian family",
+    "terms": "65 terms, and at most 64",
     "membership": "each record's own clusters",
     "tied": "`map` fixes or ties",
     "disguised": "s(g) is a random effect",
-    "class": "cannot export a lm",
+    "class": "cannot export a data.frame fit. Give a fit from lm",
+    "subclass": "cannot export a rlm fit",
+    "mlm": "mlm fit. Fit each outcome by itself",
+    "quasi": "quasipoisson family defines no distribution. For overdispersion, use",
+    "inverse": "inverse.gaussian family is not supported. Use gaussian",
+    "changed": "changed or are gone. Refit it with model = TRUE",
+    "gone": "changed or are gone. Refit it with model = TRUE",
+    "correlation": "residual correlation corAR1 is not supported. Remove it",
+    "gls": "gls fit. Use lm with weights",
+    "nlme": "nlme fit. It is not linear",
+    "pql": "glmmPQL fit. It has no likelihood",
+    "gamm": "gamm fit. Use gam or bam",
+    "gamm_gam": "gamm fit. Use gam or bam",
+    "gamm_lme": "gamm fit. Use gam or bam",
+    "location": "gaulss family is not supported",
+    "scale": "scale is not 1 defines no distribution",
+    "rho": "residual correlation `rho` is not supported",
+    "scat": "weights of betar and scat multiply the log-likelihood",
+    "penalty": "s(g) has a penalty of its own",
+    "parapen": "penalties from paraPen or H are not supported",
     "column": "no plain column 'site'",
     "model": "Give each model its own folder",
     "labels": "single named values",

@@ -1,5 +1,4 @@
 # Runs two tasks of a small study, and tries the fits that must be refused.
-# Run by test_exporter.py in an empty folder, with lme4, glmmTMB and the exporter loaded.
 
 draw <- function(replicate) {
   set.seed(replicate)
@@ -51,18 +50,45 @@ shared_membership <- function() {
   deviance <- do.call(mkLmerDevfun, parts)
   mkMerMod(environment(deviance), optimizeLmer(deviance), parts$reTrms, parts$fr)
 }
+# A fit without a model frame, whose data are then changed.
+forgetful <- function(change) {
+  e <- d
+  fit <- lm(y ~ x, e, model = FALSE)
+  eval(change)
+  fit
+}
+additive <- mgcv::gamm(y ~ s(x), data = d, random = list(g = ~1))
 refused <- alist(
   weights = fastresid_export(glmmTMB(y ~ x, d, weights = w), "no"),
   counted = fastresid_export(glmmTMB(factor(hit) ~ x, d, binomial, ziformula = ~1, weights = w), "no"),
-  family = fastresid_export(glmmTMB(y ~ x, d[d$y > 0, ], truncated_poisson), "no"),
+  family = fastresid_export(glmmTMB(y ~ 1, d[1:8, ], compois, control = glmmTMBControl(optCtrl = list(iter.max = 1))), "no"),
   link = fastresid_export(glmer(hit ~ x + (1 | g), d, binomial("cauchit")), "no"),
   inflation = fastresid_export(glmmTMB(y ~ x, d, poisson, ziformula = ~ (1 | g)), "no"),
-  hurdle = fastresid_export(glmmTMB(y ~ x, d, ziGamma("log"), ziformula = ~1), "no"),
-  terms = fastresid_export(glmmTMB(y ~ diag(0 + gl(20, 1, 60) | g), d), "no"),
+  zeros = fastresid_export(glmmTMB(y ~ x, d, ziformula = ~1), "no"),
+  terms = fastresid_export(glmmTMB(y ~ ar1(0 + gl(65, 1, 130) | gl(2, 65)), data.frame(y = rnorm(130))), "no"),
   membership = fastresid_export(shared_membership(), "no"),
   tied = fastresid_export(glmmTMB(y ~ (1 | g), d, map = list(b = gl(6, 2))), "no"),
   disguised = if (packageVersion("glmmTMB") >= "1.1.14") fastresid_export(glmmTMB(y ~ s(g, bs = "re"), d), "no"),
-  class = fastresid_export(lm(y ~ x, d), "no"),
+  class = fastresid_export(d, "no"),
+  subclass = fastresid_export(MASS::rlm(y ~ x, d), "no"),
+  mlm = fastresid_export(lm(cbind(y, w) ~ x, d), "no"),
+  quasi = fastresid_export(glm(y ~ x, quasipoisson, d), "no"),
+  inverse = fastresid_export(glm(y + 1 ~ 1, inverse.gaussian, d), "no"),
+  changed = fastresid_export(forgetful(quote(e$y[9] <- 99)), "no"),
+  gone = fastresid_export(forgetful(quote(rm(e))), "no"),
+  correlation = fastresid_export(nlme::lme(y ~ 1, d, ~ 1 | g, nlme::corAR1()), "no"),
+  gls = fastresid_export(nlme::gls(y ~ 1, d), "no"),
+  nlme = fastresid_export(nlme::nlme(y ~ a, d, a ~ 1, a ~ 1 | g, start = 3), "no"),
+  pql = fastresid_export(MASS::glmmPQL(y ~ 1, ~ 1 | g, poisson, d, verbose = FALSE), "no"),
+  gamm = fastresid_export(additive, "no"),
+  gamm_gam = fastresid_export(additive$gam, "no"),
+  gamm_lme = fastresid_export(additive$lme, "no"),
+  location = fastresid_export(mgcv::gam(list(y ~ x, ~1), mgcv::gaulss(), d), "no"),
+  scale = fastresid_export(mgcv::gam(y ~ x, poisson, d, scale = -1), "no"),
+  rho = fastresid_export(mgcv::bam(y ~ s(x), data = d, rho = 0.5), "no"),
+  scat = fastresid_export(mgcv::gam(y ~ x, mgcv::scat(), d, weights = w), "no"),
+  penalty = fastresid_export(mgcv::gam(y ~ s(g, bs = "re", xt = list(S = diag(1:12), rank = 12)), data = d), "no"),
+  parapen = fastresid_export(mgcv::gam(y ~ x, data = d, paraPen = list(x = list(diag(1)))), "no"),
   column = fastresid_export(fit, "no", keep = "site"),
   model = fastresid_task("csv", 9)$add(lmer(y ~ x + (1 | g), d), replicate = 1),
   labels = fastresid_task("csv", 9)$add(fit, 1)

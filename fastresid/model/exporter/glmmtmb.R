@@ -109,7 +109,7 @@ tmb_variances <- function(fit, name, smooth) {
 from_glmmtmb <- function(fit) {
   loadNamespace("glmmTMB") # for its methods, if the fit was read from a file
   family <- stats::family(fit)
-  name <- family_name(family, names(tmb_scales))
+  name <- family_name(family, sub("^gamma$", "Gamma", sub("^(beta|t)$", "\\1_family", names(tmb_scales))))
   random <- fit$modelInfo$reTrms
   if (!all(smooth_terms(random$zi), smooth_terms(random$disp))) {
     refuse("random effects in ziformula or dispformula are not supported. Keep them in the main formula.")

@@ -20,7 +20,7 @@ lme4_kind <- function(structure) {
 from_lme4 <- function(fit) {
   part <- function(name) lme4::getME(fit, name)
   family <- stats::family(fit)
-  name <- family_name(family, c("gaussian", "binomial", "poisson", "nbinom2", "gamma"))
+  name <- family_name(family, glm_families)
   frame <- stats::model.frame(fit)
   outcome <- glm_outcome(name, frame, part("y"))
   free_scale <- name %in% c("gaussian", "gamma")

@@ -53,7 +53,8 @@ gam_block <- function(smooth, fit, dispersion) {
 # The smooths are taken as what the random effects leave of the predictor, so those are checked apart, on some rows.
 check_gam_blocks <- function(fit, smooths, blocks) {
   rows <- unique(round(seq(1, nrow(fit$model), length.out = 100)))
-  terms <- stats::predict(fit, fit$model[rows, , drop = FALSE], type = "terms", newdata.guaranteed = TRUE)
+  some <- structure(fit$model[rows, , drop = FALSE], na.action = NULL) # or predict() pads rows that na.exclude dropped
+  terms <- stats::predict(fit, some, type = "terms", newdata.guaranteed = TRUE)
   for (k in seq_along(blocks)) {
     label <- smooths[[k]]$label
     own <- random_part(blocks[k])
@@ -73,10 +74,33 @@ gam_variances <- function(fit, name, shared, smooths, blocks) {
   (values * log(table[, "upper"] / table[, "lower"]) / (2 * stats::qnorm(0.975)))^2
 }
 
+gam_aliases <- function(fit) length(fit$coefficients) - otherwise(fit$rank, length(fit$coefficients))
+
+# The design, coefficients and standard errors of the parametric terms and these smooths.
+gam_design <- function(fit, smooths) {
+  design <- stats::model.matrix(fit$pterms, fit$model, fit$contrasts)
+  if (ncol(design) > fit$nsdf) design <- design[, -1, drop = FALSE] # drop.intercept = TRUE
+  design <- do.call(cbind, c(list(design), lapply(smooths, mgcv::PredictMat, fit$model)))
+  places <- c(seq_len(fit$nsdf), unlist(lapply(smooths, smooth_places)))
+  colnames(design) <- names(fit$coefficients)[places]
+  beta <- fit$coefficients[places]
+  covariance <- fit$Vp[places, places, drop = FALSE]
+  # Some of mgcv's methods set an aliased coefficient to 0, and others share its effect out. Both become as in lm().
+  if (gam_aliases(fit) > 0) {
+    weights <- qr.coef(qr(design), design)
+    kept <- !is.na(diag(weights))
+    weights <- weights[kept, , drop = FALSE]
+    design <- design[, kept, drop = FALSE]
+    beta <- as.vector(weights %*% replace(beta, is.na(beta), 0))
+    covariance <- weights %*% covariance %*% t(weights)
+  }
+  list(design = design, beta = beta, beta_errors = standard_errors(diag(covariance), length(beta)))
+}
+
 from_mgcv <- function(fit) {
   if (!inherits(fit, "glm")) refuse_class("gamm") # whose `gam` is only a part of the model
   loadNamespace("mgcv") # for its methods, if the fit was read from a file
-  name <- family_name(fit$family, c("gaussian", "binomial", "poisson", "nbinom2", "gamma", "beta", "tweedie", "t"))
+  name <- family_name(fit$family, c("gaussian", "binomial", "poisson", "nb", "Gamma", "betar", "tw", "scat"))
   if (isTRUE(fit$AR1.rho != 0)) refuse("the residual correlation `rho` is not supported. Remove it.")
   if (!is.null(fit$paraPen) || !is.null(fit$call[["H"]])) {
     refuse("penalties from paraPen or H are not supported. Write random effects as s(g, bs = \"re\").")
@@ -95,22 +119,15 @@ from_mgcv <- function(fit) {
   penalised <- vapply(fit$smooth, function(smooth) length(smooth$S) > 0, NA)
   blocks <- lapply(fit$smooth[random], gam_block, fit, dispersion)
   if (any(random)) check_gam_blocks(fit, fit$smooth[random], blocks)
-  design <- stats::model.matrix(fit$pterms, frame, fit$contrasts)
-  if (ncol(design) > fit$nsdf) design <- design[, -1, drop = FALSE] # drop.intercept = TRUE
-  design <- do.call(cbind, c(list(design), lapply(fit$smooth[!penalised], mgcv::PredictMat, frame)))
-  places <- c(seq_len(fit$nsdf), unlist(lapply(fit$smooth[!penalised], smooth_places)))
-  colnames(design) <- names(fit$coefficients)[places]
-  estimated <- which(!is.na(fit$coefficients[places]) & diag(fit$Vp)[places] > 0) # aliased ones are set to 0
-  places <- places[estimated]
-
   predictor <- as.vector(fit$linear.predictors)
-  n_fixed <- length(places) + sum(vapply(fit$smooth[penalised], function(smooth) smooth$null.space.dim, 0))
+  unpenalised <- gam_design(fit, fit$smooth[!penalised])
+  # The part of a smooth that its penalty leaves free counts too, and an aliased coefficient does not.
+  free <- vapply(fit$smooth, function(s) if (length(s$S)) s$null.space.dim else length(smooth_places(s)), 0)
+  n_fixed <- fit$nsdf + sum(free) - gam_aliases(fit)
   free_scale <- name %in% c("gaussian", "gamma", "tweedie") && fit$scale.estimated
   progress <- fit$outer.info[["conv"]]
-  c(outcome, list(
+  c(outcome, unpenalised, list(
     family = name, link = fit$family$link, shared = shared, frame = frame, formula = fit$pterms,
-    design = design[, estimated, drop = FALSE], beta = fit$coefficients[places],
-    beta_errors = standard_errors(diag(fit$Vp)[places], length(places)),
     # This also takes in the rounding of covariates under discrete = TRUE.
     fixed = predictor - random_part(blocks), predictor = predictor, blocks = blocks,
     variances = function() gam_variances(fit, name, shared, fit$smooth[random], blocks),

@@ -26,14 +26,14 @@ lme_blocks <- function(fit, variables) {
   kinds <- c(pdIdent = "homdiag", pdDiag = "diag", pdCompSymm = "homcs")
   lapply(seq_along(factors), function(k) {
     # A factor that is named twice, for independent effects, is still one set of clusters.
-    path <- unique(factors[seq_len(k)])
-    labels <- fit$groups[[match(path[length(path)], factors)]]
-    cluster <- safe_name(paste(path, collapse = "_"))
+    level <- match(factors[k], factors)
+    labels <- fit$groups[[level]]
+    cluster <- safe_name(paste(unique(factors[seq_len(level)]), collapse = "_"))
     check_terms(cluster, length(columns[[k]]))
     modes <- fit$coefficients$random[[k]]
-    own <- as.character(fit$groups[[k]])[match(levels(labels), labels)]
+    rows <- match(levels(labels), rownames(fit$coefficients$random[[level]]))
     list(
-      cluster = cluster, labels = labels, terms = colnames(modes), modes = t(modes)[, match(own, rownames(modes))],
+      cluster = cluster, labels = labels, terms = colnames(modes), modes = t(modes)[, rows],
       values = lapply(columns[[k]], function(j) as.vector(z[, j])), covariance = covariances[[k]],
       kind = unname(kinds[class(structures[[length(factors) + 1 - k]])[1]])
     )

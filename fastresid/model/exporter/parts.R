@@ -16,15 +16,27 @@ is_close <- function(x, y, size = y) length(x) == length(y) && isTRUE(all(abs(x 
 safe_name <- function(x) gsub("^_|_$", "", gsub("[^[:alnum:]._]+", "_", x))
 otherwise <- function(x, default) if (is.null(x)) default else x
 
-# fastresid's name for a family, which must be one of `known`.
+glm_families <- c("gaussian", "binomial", "poisson", "negative.binomial", "Gamma")
+
+# fastresid's name for a family. `known` has the fitter's functions for the families that can be exported.
 family_name <- function(family, known) {
+  translated <- function(x) {
+    switch(tolower(x),
+      "negative binomial" = , negative.binomial = , nb = "nbinom2",
+      "beta regression" = , betar = , beta_family = "beta",
+      "scaled t" = , scat = , t_family = "t",
+      tw = "tweedie",
+      tolower(x)
+    )
+  }
   said <- trimws(sub("[(].*", "", family$family[1])) # as in "Negative Binomial(1.5)"
-  name <- tolower(said)
-  name <- switch(name, "negative binomial" = "nbinom2", "beta regression" = "beta", "scaled t" = "t", name)
+  name <- translated(said)
   if (startsWith(name, "quasi")) {
     refuse("the ", said, " family defines no distribution. For overdispersion, use glmmTMB's nbinom1 or betabinomial.")
   }
-  if (!name %in% known) refuse("the ", said, " family is not supported. Use ", toString(known), ".")
+  if (!name %in% vapply(known, translated, "")) {
+    refuse("the ", said, " family is not supported. Use ", toString(known), ".")
+  }
   links <- if (name == "ordbeta") "logit" else c("identity", "log", "logit", "probit", "cloglog", "inverse", "sqrt")
   if (!family$link %in% links) refuse("the ", family$link, " link is not supported. Use ", toString(links), ".")
   name

@@ -12,7 +12,7 @@ from_stats <- function(fit) {
   linear <- !inherits(fit, "glm")
   estimated_theta <- inherits(fit, "negbin")
   family <- if (linear) stats::gaussian() else fit$family
-  name <- family_name(family, c("gaussian", "binomial", "poisson", "nbinom2", "gamma"))
+  name <- family_name(family, glm_families)
   lost <- function(...) refuse_lost_data("model = TRUE")
   frame <- otherwise(fit[["model"]], tryCatch(stats::model.frame(fit), error = lost))
   design <- tryCatch(stats::model.matrix(fit$terms, frame, fit$contrasts), error = lost)
