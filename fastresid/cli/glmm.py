@@ -57,8 +57,8 @@ def target_notes(table: "pa.Table") -> list[str]:
 
 def residuals(
     records: o.Records,
-    model: o.Model,
     target: Annotated[list[str], Option(metavar="T", help=_TARGETS)],
+    model: o.Model = None,
     kind: Annotated[
         list[str] | None,
         Option(
@@ -77,7 +77,7 @@ def residuals(
 ) -> None:
     """Means, variances and residuals of each record."""
     settings = o.own_process(Settings(device, threads, encoding))
-    o.check_outputs([*records, *(estimates or []), model], output)
+    o.check_outputs([*o.fit_inputs(records, model, output), *(estimates or [])], output)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.residuals import DEFAULT_KINDS, stream_residuals
 
@@ -88,7 +88,7 @@ def residuals(
 
 def summarize(
     records: o.Records,
-    model: o.Model,
+    model: o.Model = None,
     target: SummaryTargets = None,
     df_rule: DfRule = None,
     per_cluster: Annotated[bool, Option("--per-cluster", help="One row for each cluster, with its modes.")] = False,
@@ -102,26 +102,28 @@ def summarize(
 ) -> None:
     """Pearson statistic, dispersion ratio, deviance and RMSE."""
     settings = o.own_process(Settings(device, threads, encoding))
-    o.check_outputs([*records, *(estimates or []), model], output)
+    o.check_outputs([*o.fit_inputs(records, model, output), *(estimates or [])], output)
     import pyarrow.compute as pc
 
     from fastresid.glmm.summarize import summarize
     from fastresid.glmm.totals import NO_RECORDS
     from fastresid.io.values.partition import Partition
+    from fastresid.model.files import resolve_inputs
 
-    shared: dict[str, Any] = {"by": o.listed(by), "estimates": estimates} | settings._asdict()
-    table = summarize(records, model, o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
+    fit = resolve_inputs(records, model, o.listed(by), estimates, encoding)
+    shared: dict[str, Any] = fit._asdict() | settings._asdict()
+    table = summarize(target=o.listed(target), df_rule=df_rule, per_cluster=per_cluster, seed=seed, **shared)
     deliver(table, output, [*target_notes(table), RATIO_NOTE])
     if per_cluster:  # a cluster with no usable record is a failure only if its whole group has none
-        groups = Partition.of([table[name] for name in o.listed(by) or []], len(table))
+        groups = Partition.of([table[name] for name in fit.by], len(table))
         empty = pc.equal(table["status"], NO_RECORDS).to_numpy()
         table = table.filter(~empty | (groups.spread(groups.sum(~empty)) == 0))
-    warn_of_status(table, o.listed(by))
+    warn_of_status(table, fit.by)
 
 
 def simulate(
     records: o.Records,
-    model: o.Model,
+    model: o.Model = None,
     draws: Annotated[int, Option(metavar="N", help="How many times to simulate each record.")] = 100,
     clusters: Annotated[str, Option(metavar="new|same", help="Draw random effects afresh, or keep the modes.")] = "new",
     keep: Keep = None,
@@ -135,7 +137,7 @@ def simulate(
 ) -> None:
     """Outcomes simulated from the model."""
     settings = o.own_process(Settings(device, threads, encoding))
-    o.check_outputs([*records, *(estimates or []), model], output)
+    o.check_outputs([*o.fit_inputs(records, model, output), *(estimates or [])], output)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.simulate import stream_draws
 
@@ -145,7 +147,7 @@ def simulate(
 
 def check(
     records: o.Records,
-    model: o.Model,
+    model: o.Model = None,
     covariate: o.Covariate = None,
     draws: o.Draws = 250,
     known: o.Known = False,
@@ -161,7 +163,7 @@ def check(
 ) -> None:
     """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
     settings = o.own_process(Settings(device, threads, encoding))
-    o.check_outputs([*records, *(estimates or []), model], output, report)
+    o.check_outputs([*o.fit_inputs(records, model, output), *(estimates or [])], output, report)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.checks.check import Checker
     from fastresid.glmm.checks.reading import CAUTIONS, leads, outlier_note, untested

@@ -10,8 +10,14 @@ from typer import Argument, Option
 from fastresid.errors import FastresidError
 from fastresid.settings import Settings
 
-Records = Annotated[list[str], Argument(help="Parquet, Arrow or CSV files, folders or globs.", show_default=False)]
-Model = Annotated[Path, Option("--model", "-m", metavar="FILE", help="The fitted model, as TOML or JSON.")]
+Records = Annotated[
+    list[str],
+    Argument(help="An exported fit's folder; or Parquet, Arrow or CSV files, folders or globs.", show_default=False),
+]
+Model = Annotated[
+    Path | None,
+    Option("--model", "-m", metavar="FILE", help="The fitted model, as TOML or JSON. An exported fit has its own."),
+]
 By = Annotated[list[str] | None, Option(metavar="COLUMN", help="Columns that divide the records into separate fits.")]
 Estimates = Annotated[
     list[str] | None, Option(metavar="FILE", help="A table with each group's estimates: a file, folder or glob.")
@@ -47,6 +53,16 @@ def own_process(settings: Settings) -> Settings:
     if settings.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"  # leaves a shared GPU untouched
     return settings
+
+
+def fit_inputs(records: list[str], model: Path | None, output: Path | None) -> list[str | Path]:
+    """The places that hold the records and the model. An output that would join an exported fit's is refused."""
+    from fastresid.io.exports import find_export
+
+    export = find_export(records, model_given=model is not None)
+    if export and output and not output.is_file():  # one that exists is refused as an input
+        export.refuse_as_output(output)
+    return [*(export.parts if export else records), *([model] if model else [])]
 
 
 def check_outputs(inputs: Iterable[str | Path | None], output: Path | None, report: Path | None = None) -> None:

@@ -43,7 +43,7 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
     yield log
 
 
-def _check_outputs(records: list[str], others: list[str | Path], folder: Path, report: Path | None) -> None:
+def _check_outputs(records: list[str | Path], others: list[str], folder: Path, report: Path | None) -> None:
     """Refuse, before any work, a report or a file of the study that would replace an input, or one the other."""
     from fastresid.io.files import list_files
     from fastresid.io.write import refuse_replacing, same_file
@@ -67,8 +67,8 @@ def _check_outputs(records: list[str], others: list[str | Path], folder: Path, r
 
 def study(
     records: o.Records,
-    model: o.Model,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The study's folder. A rerun resumes it.")],
+    model: o.Model = None,
     by: o.By = None,
     replicate: Annotated[str | None, Option(metavar="COLUMN", help="Numbers the replicates within a scenario.")] = None,
     estimates: o.Estimates = None,
@@ -92,13 +92,15 @@ def study(
     """Summarise and check every replicate of a simulation study."""
     o.own_process(Settings("cpu" if scheduler else device, threads))
     from fastresid.glmm.checks.reading import LEVEL
+    from fastresid.model.files import resolve_inputs
     from fastresid.studies.overview import split_overview
     from fastresid.studies.study import study
 
-    _check_outputs(records, [*(estimates or []), model], output, report)
+    _check_outputs(o.fit_inputs(records, model, output), estimates or [], output, report)
+    fit = resolve_inputs(records, model, o.listed(by), estimates, encoding)
     with _progress() as progress:
         result = study(
-            records, model, output, by=o.listed(by), replicate=replicate, estimates=estimates, target=o.listed(target),
+            **fit._asdict(), output=output, replicate=replicate, target=o.listed(target),
             df_rule=df_rule, covariates=o.listed(covariate), draws=draws, known=known, seed=seed, shard=shard,
             client=scheduler, device=device, threads=threads, encoding=encoding, progress=progress,
         )  # fmt: skip
@@ -114,7 +116,7 @@ def study(
             result.report(report)
     elif report is not None:
         warnings.warn("A shard writes no report. The run without --shard does.", FastresidWarning, stacklevel=1)
-    warn_of_status(result.summary, [c for c in result.summary.column_names if c in (*(o.listed(by) or []), replicate)])
+    warn_of_status(result.summary, [c for c in result.summary.column_names if c in (*fit.by, replicate)])
 
 
 def info(device: o.Device = "auto", threads: o.Threads = None) -> None:

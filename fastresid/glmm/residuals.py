@@ -1,6 +1,7 @@
 """Record-level means, variances and residuals."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,8 +13,8 @@ from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
 from fastresid.engine.binding.job import Job
 from fastresid.engine.targets import evaluate, is_direct, refuse_alone
-from fastresid.errors import FailedGroupsWarning, names
-from fastresid.glmm.requests import check_kinds, check_targets, column_name, refuse_clashes
+from fastresid.errors import FailedGroupsWarning, FastresidError, names
+from fastresid.glmm.requests import TARGETS, check_kinds, check_targets, column_name, refuse_clashes
 from fastresid.glmm.totals import NO_RECORDS
 from fastresid.memory import counting
 from fastresid.model.files import ModelLike
@@ -25,8 +26,8 @@ DEFAULT_KINDS = ("mean", "response", "pearson")
 
 def residuals(
     records: Any,
-    model: ModelLike,
-    target: str | Sequence[str],
+    model: ModelLike | None = None,
+    target: str | Sequence[str] | None = None,
     kind: str | Sequence[str] = DEFAULT_KINDS,
     *,
     by: str | Sequence[str] | None = None,
@@ -40,6 +41,7 @@ def residuals(
     """Means, variances and residuals of each record, in input order.
 
     records: a file, folder or glob, a dict of arrays, or anything with the Arrow stream interface.
+        Without `model`, a folder that the R exporter wrote, which also gives a task's `by` and `estimates`.
     target: conditional, typical, marginal, loo or sequential; one or several.
     kind: mean, variance, response, pearson, deviance or quantile; one or several.
     by: columns that divide the records into separately fitted groups, such as replicates.
@@ -49,8 +51,16 @@ def residuals(
 
     Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
     """
+    refuse_target_as_model(model)
     job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
     return stream_residuals(job, target, kind, keep, pa.concat_tables)
+
+
+def refuse_target_as_model(model: object) -> None:
+    """A fit that is one argument leaves the second place to the model."""
+    first = model[0] if isinstance(model, list | tuple) and model else model
+    if isinstance(first, str) and first in TARGETS and not os.path.isfile(first):
+        raise FastresidError(f"The second argument is the model. Write target={model!r}.")
 
 
 def copied_columns(job: Job) -> list[str]:
@@ -60,7 +70,7 @@ def copied_columns(job: Job) -> list[str]:
 
 def stream_residuals(
     job: Job,
-    target: str | Sequence[str],
+    target: str | Sequence[str] | None,
     kind: str | Sequence[str],
     keep: str | Sequence[str] | None,
     finish: Callable[[Iterator[pa.Table]], R],

@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 def simulate(
     records: Any,
-    model: ModelLike,
+    model: ModelLike | None = None,
     draws: int = 100,
     clusters: str = "new",
     *,

@@ -16,6 +16,7 @@ from fastresid.engine.execution.modes import Modes, conditional_modes
 from fastresid.engine.targets import is_direct, refuse_alone, sum_up
 from fastresid.errors import FastresidError, choose, names
 from fastresid.glmm.requests import NO_POPULATION, check_targets, lacks, refuse_clashes
+from fastresid.glmm.residuals import refuse_target_as_model
 from fastresid.glmm.totals import NO_RECORDS, SKIPPED, Totals, long_table, merge
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.partition import Partition
@@ -34,7 +35,7 @@ _COLUMNS = (
 
 def summarize(
     records: Any,
-    model: ModelLike,
+    model: ModelLike | None = None,
     target: str | Sequence[str] | None = None,
     *,
     by: str | Sequence[str] | None = None,
@@ -55,6 +56,7 @@ def summarize(
 
     The other arguments are those of `residuals`. `status` is "ok", or says why a row has no result.
     """
+    refuse_target_as_model(model)
     job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
     job = dataclasses.replace(job, ordered="sequential" in names(target))
     if target is not None and "conditional" not in names(target) and not per_cluster:

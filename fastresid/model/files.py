@@ -1,13 +1,15 @@
-"""Model files, in TOML or JSON."""
+"""Model files, in TOML or JSON, and fits that come as one argument."""
 
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastresid.errors import FastresidError
+from fastresid.errors import FastresidError, names
+from fastresid.io.exports import find_export, sole_place
+from fastresid.io.files import list_files
 from fastresid.model.glmm import GLMM
 
 ModelLike = GLMM | Mapping[str, Any] | str | os.PathLike[str]
@@ -38,3 +40,29 @@ def as_model(model: ModelLike) -> GLMM:
     if isinstance(model, str | os.PathLike):
         return load_model(model)
     raise FastresidError(f"The model must be a GLMM or a model file, not a {type(model).__name__}.")
+
+
+class Inputs(NamedTuple):
+    """What a verb works on."""
+
+    records: Any
+    model: GLMM
+    by: list[str]
+    estimates: Any
+
+
+def resolve_inputs(
+    records: Any, model: ModelLike | None, by: str | Sequence[str] | None, estimates: Any, encoding: str | None
+) -> Inputs:
+    """`records` may be a whole fit, which then supplies each of the others that is None."""
+    if export := find_export(records, model_given=model is not None):
+        records, model = export.records, export.model if model is None else model
+        by, estimates = export.by(encoding) if by is None else by, export.estimates if estimates is None else estimates
+    if model is None:
+        place, cause = sole_place(records), "There is no model"
+        if place and place.is_dir():
+            cause = f"{place} is not an exported fit, which holds model.toml and records"
+        elif place:
+            list_files([place])  # a mistyped path is the likelier fault, and is refused as that
+        raise FastresidError(f"{cause}. Give `model` (--model), or a folder that the R exporter wrote.")
+    return Inputs(records, as_model(model), names(by), estimates)

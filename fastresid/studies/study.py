@@ -20,7 +20,7 @@ from fastresid.glmm.requests import refuse_clashes
 from fastresid.io.files import list_files
 from fastresid.io.sources import is_path
 from fastresid.io.values.columns import require_column
-from fastresid.model.files import ModelLike, as_model
+from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.resources import whole_number
 from fastresid.settings import Settings
 from fastresid.studies import accounts, workers
@@ -48,8 +48,8 @@ class Study(NamedTuple):
 
 def study(
     records: Any,
-    model: ModelLike,
-    output: str | os.PathLike[str],
+    model: ModelLike | None = None,
+    output: str | os.PathLike[str] | None = None,
     *,
     by: str | Sequence[str] | None = None,
     replicate: str | None = None,
@@ -69,19 +69,22 @@ def study(
 ) -> Study:
     """`summarize` and `check` for every replicate, written to the folder `output`. A rerun does only what is missing.
 
-    records: files, folders or globs. Each replicate lies in one file.
+    records: files, folders or globs, or without `model` the folder of an R task. Each replicate lies in one file.
     replicate: the `by` column that numbers replicates; the others name the scenario.
     shard: "I/N" or (I, N), with I from 0: do that share of the files, and leave the merge to a run without it.
     client: a Dask client, or a scheduler's address.
     progress: called with the files done and their total.
     """
-    groups = names([*names(by), *names(replicate)])
+    if output is None:
+        raise FastresidError("Name the folder for the study's results, as in output='results'.")
+    records, model, by, estimates = resolve_inputs(records, model, by, estimates, encoding)
+    groups = names([*by, *names(replicate)])
     if replicate is None and len(groups) != 1:
         raise FastresidError("Name the column that numbers the replicates with `replicate` (--replicate).")
     refuse_clashes(groups, ["file", "singular", "measure", *SUFFIXES, *COUNTS])
     seed, draws = whole_number("seed", seed, 0, 2**64 - 1), whole_number("draws", draws, 0, MAX_DRAWS)
     plan = Plan(
-        model=as_model(model),
+        model=model,
         by=groups,
         target=names(target) or None,
         df_rule=df_rule,

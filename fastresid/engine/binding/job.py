@@ -12,7 +12,7 @@ from fastresid.io.sources import Source, open_source
 from fastresid.io.values.columns import Role
 from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import LINKS, Link
-from fastresid.model.files import ModelLike, as_model
+from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.model.glmm import GLMM
 from fastresid.resources import whole_number
 from fastresid.settings import Settings
@@ -61,20 +61,20 @@ class Job:
     @staticmethod
     def open(
         records: Any,
-        model: ModelLike,
+        model: ModelLike | None,
         settings: Settings,
         *,
         by: str | Sequence[str] | None = None,
         estimates: Any = None,
         seed: int = 0,
     ) -> "Job":
-        model, groups = as_model(model), names(by)
+        records, model, groups, estimates = resolve_inputs(records, model, by, estimates, settings.encoding)
         source = open_source(records, encoding=settings.encoding, as_records=True)
         table = read_estimates(estimates, model, groups, settings.encoding)
         return Job(source, model, groups, table, Runtime(settings), whole_number("seed", seed, 0, 2**64 - 1))
 
     @staticmethod
-    def from_keywords(records: Any, model: ModelLike, keywords: dict[str, Any]) -> "Job":
+    def from_keywords(records: Any, model: ModelLike | None, keywords: dict[str, Any]) -> "Job":
         """For a public function that passes on its user's keywords unseen."""
         for keyword in keywords:
             choose("option", keyword, ("by", "estimates", "seed", *Settings._fields))

@@ -37,7 +37,7 @@ _COLUMNS = ("check", "target", "statistic", "expected", "p_value", "direction", 
 
 def check(
     records: Any,
-    model: ModelLike,
+    model: ModelLike | None = None,
     *,
     by: str | Sequence[str] | None = None,
     estimates: Any = None,
@@ -64,7 +64,7 @@ def check(
 
 
 def outliers(
-    records: Any, model: ModelLike, *, covariates: str | Sequence[str] | None = None, **options: Any
+    records: Any, model: ModelLike | None = None, *, covariates: str | Sequence[str] | None = None, **options: Any
 ) -> pa.Table:
     """The records that `check` counts as outliers, most extreme first: one in a thousand is expected by chance.
 

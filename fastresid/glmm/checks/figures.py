@@ -15,6 +15,7 @@ from fastresid.glmm.checks import displays, reading
 from fastresid.glmm.checks.check import Checked, Checker
 from fastresid.glmm.checks.displays import COUNT_EDGES, Displays, order_statistics
 from fastresid.glmm.requests import TARGETS
+from fastresid.io.exports import find_export
 from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.numbers import as_numbers
@@ -169,8 +170,8 @@ DISPLAYS: dict[str, Callable[[Displays], Figure]] = {
 def draw_table(
     name: str, table: Any, model: Any = None, target: str | None = None, x: Any = None, **options: Any
 ) -> Figure:
-    """From the result of `residuals`, or with `model` from records; `options` are then those of `check`."""
-    if model is None:
+    """From the result of `residuals`, or from a fit, or records with `model`; `options` are then those of `check`."""
+    if model is None and not find_export(table):
         for option in options:
             raise FastresidError(f"Without a model, the {name} plot has no option {option!r}.")
         return DISPLAYS[name](
