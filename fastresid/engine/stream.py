@@ -257,7 +257,7 @@ def _results(job: Job, work: Callable[[Batch], T], cut: str, levels: Levels | No
         yield result
     groups.check()
     if levels is None:
-        audit_levels(job.model, seen)
+        audit_levels(job.model, seen, new=not job.observed)
     warn_of_doubts(doubts)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
@@ -16,6 +17,7 @@ from fastresid.engine.targets import evaluate, is_direct, refuse_alone
 from fastresid.errors import FailedGroupsWarning, FastresidError, names
 from fastresid.glmm.requests import TARGETS, check_kinds, check_targets, column_name, refuse_clashes
 from fastresid.glmm.totals import NO_RECORDS
+from fastresid.glmm.unobserved import MOMENTS, Extended, without_outcome
 from fastresid.memory import counting
 from fastresid.model.files import ModelLike
 from fastresid.settings import Settings
@@ -50,6 +52,7 @@ def residuals(
     seed: of the numbers that randomise quantile residuals, and order a cluster's records where `order` does not.
 
     Results are null where a needed value is missing or the group failed. Failed groups are named in a warning.
+    If the kinds are only mean and variance, records with no outcome are predicted too; see docs/targets.md.
     """
     refuse_target_as_model(model)
     job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
@@ -65,7 +68,8 @@ def refuse_target_as_model(model: object) -> None:
 
 def copied_columns(job: Job) -> list[str]:
     model = job.model
-    return names(filter(None, [*job.by, *model.cluster_columns, model.outcome, model.trials, *job.keep]))
+    outcome = model.outcome if job.observed else None
+    return names(filter(None, [*job.by, *model.cluster_columns, outcome, model.trials, *job.keep]))
 
 
 def stream_residuals(
@@ -83,17 +87,24 @@ def stream_residuals(
     direct = not tails and all(is_direct(job.model, name, k) for name in targets for k in kinds)
     job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails=tails, direct=direct)
     job = dataclasses.replace(job, variances=not {"variance", "pearson"}.isdisjoint(kinds))
+    job = job if job.source.has(job.model.outcome) else without_outcome(job, targets, kinds)
+    predicting = set(kinds) <= set(MOMENTS)
     refuse_clashes(copied_columns(job), ["row", *(column_name(t, k) for t in targets for k in kinds)])
 
     def work(batch: Batch) -> tuple[pa.Table, dict[str, str]]:
         results: dict[str, np.ndarray] = {}
-        found = evaluate(batch, targets, kinds)
+        extended = Extended(batch) if predicting and (batch.n_missing.any() or not job.observed) else None
+        found = extended.evaluate(targets, kinds) if extended else evaluate(batch, targets, kinds)
+        batch = extended.batch if extended else batch
         for name in targets:
             values, invalid = found[name]
             refuse_alone(batch, name, invalid)
             batch.fail(invalid)
             results |= {column_name(name, k): values[k] for k in kinds}
-        return record_table(batch, results), failures(batch)
+        columns = result_columns(batch, results)
+        if extended:
+            columns = {name: pc.if_else(pc.is_nan(values), None, values) for name, values in columns.items()}
+        return record_table(batch, columns), failures(batch)
 
     return stream.run(job, work, lambda pieces: finish(warn_of_failures(pieces)))
 
@@ -117,10 +128,10 @@ def result_columns(batch: Batch, results: dict[str, np.ndarray]) -> dict[str, pa
     return {name: column(values) for name, values in results.items()}
 
 
-def record_table(batch: Batch, results: dict[str, np.ndarray]) -> pa.Table:
+def record_table(batch: Batch, results: dict[str, pa.Array]) -> pa.Table:
     columns = {"row": counting(batch.start, len(batch.table))}
     columns |= {name: batch.table[name] for name in copied_columns(batch.job)}
-    return pa.table(columns | result_columns(batch, results))
+    return pa.table(columns | results)
 
 
 def failures(batch: Batch) -> dict[str, str]:

@@ -43,12 +43,18 @@ def _uncovered(column: str, lacking: list[str]) -> str:
     )
 
 
-def audit_levels(model: GLMM, seen: Levels) -> None:
-    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level."""
+def audit_levels(model: GLMM, seen: Levels, *, new: bool = False) -> None:
+    """Refuse a level that occurs nowhere in the input, or a main effect with more than one reference level.
+
+    `new` records need not have every level, so long as the model names all that they have: none is then misspelt.
+    """
     for column, named in named_levels(all_terms(model)).items():
         observed = seen.get(column, {})
-        for level in sorted(set(named) - set(observed.values())) if observed else ():
+        unnamed = [label for label, level in observed.items() if level is None]
+        for level in sorted(set(named) - set(observed.values())) if (unnamed if new else observed) else ():
             near = suggest(level, observed)
+            if new:
+                near += f" If {unnamed[0]!r} is the reference level, give {column}[{unnamed[0]}] a coefficient of 0."
             raise FastresidError(f"The model has {column}[{level}], but {level!r} occurs nowhere in {column!r}. {near}")
     for column, named in _main_effects(model).items():
         lacking = [label for label, level in seen.get(column, {}).items() if level not in named]

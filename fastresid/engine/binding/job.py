@@ -117,7 +117,7 @@ class Job:
                 f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
                 "If it is in a table of estimates, give that with `estimates` (--estimates)."
             )
-        if model.order and not self.source.has(model.order):
+        if model.order and self.observed and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
         numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]
         numbers += [model.fixed] if isinstance(model.fixed, str) else []

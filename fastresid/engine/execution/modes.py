@@ -78,7 +78,7 @@ def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return matrices[0] * vectors if len(vectors) == 1 else np.einsum("ijc,jc->ic", matrices, vectors)
 
 
-def _supplied(batch: Batch, factor: Grouping) -> np.ndarray:
+def supplied_modes(batch: Batch, factor: Grouping) -> np.ndarray:
     """The user's modes by cluster, and zero for terms that have none."""
     b = np.zeros((len(factor.z), factor.clusters.count))
     for k, values in enumerate(factor.supplied):
@@ -119,7 +119,7 @@ def _solved(
 
 def _as_supplied(batch: Batch, load: Load, last: Finisher | None) -> tuple[list[np.ndarray], list[Found], bool]:
     """As `_solved`, where the user gave some modes. Any others are solved with those held, and all are then checked."""
-    b, free = [_supplied(batch, factor) for factor in batch.factors], {}
+    b, free = [supplied_modes(batch, factor) for factor in batch.factors], {}
     load = load._replace(hoist=load.hoist and all(np.abs(modes).max() < EFFECT_LIMIT for modes in b))
     for k, factor in enumerate(batch.factors):
         if (is_free := np.array([values is None for values in factor.supplied])).any():

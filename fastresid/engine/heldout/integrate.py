@@ -75,13 +75,10 @@ class Integration:
 
     def run(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The integrals of `kernels.predictive.predict` for each record, and which records could not be done."""
-        bounds, sizes = self.series.bounds, np.diff(self.series.bounds)
-        tasks = _fresh(np.arange(len(sizes)), bounds[:-1], bounds[1:])
+        tasks, sizes = self._first_tasks(), np.diff(self.series.bounds)
         if is_linear_gaussian(self.job.family, self.job.link):
-            self._predict(0, tasks, Frame(self.series.root))
+            self._predict(0, tasks, Frame(self.series.root[tasks.cluster]))
             return self.sums, np.zeros(self.n, bool)
-        if self.q == 3 and not self.leave_out:  # too few nodes for a posterior that narrows much
-            tasks = self._doubling(tasks)
         placement, spent = self._place(tasks), np.zeros(len(sizes))
         while len(tasks.low):
             again, split = self._retry(tasks, *self._attempt(tasks, placement))
@@ -89,6 +86,13 @@ class Integration:
             split = _take(split, (spent <= _MAX_REPEATS * sizes)[split.cluster])
             tasks, placement = _join([again[1], split]), _join([_take(placement, again[0]), self._place(split)])
         return self.sums, self.lacking[0] | self.lacking[1]
+
+    def _first_tasks(self) -> _Tasks:
+        bounds = self.series.bounds
+        tasks = _fresh(np.arange(len(bounds) - 1), bounds[:-1], bounds[1:])
+        # With three terms there are too few nodes for a posterior that narrows much.
+        doubles = self.q == 3 and not self.leave_out and not is_linear_gaussian(self.job.family, self.job.link)
+        return self._doubling(tasks) if doubles else tasks
 
     @staticmethod
     def _doubling(tasks: _Tasks) -> _Tasks:
@@ -200,3 +204,23 @@ class Integration:
             chosen = ~stay & single & (tasks.role == BOTH) & lacking[tasks.low]
             split.append(_fresh(tasks.cluster[chosen], tasks.low[chosen], tasks.high[chosen], role))
         return (failed[stay], _take(again, stay)), _join(split)
+
+
+@dataclasses.dataclass
+class Forecast(Integration):
+    """The moments of each record that has no outcome, given its cluster's observed records, which come first."""
+
+    seen: np.ndarray  # whether each record is observed
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lacking[0] = ~self.seen
+        starts = self.series.bounds[:-1]
+        self._observed = Ranges(starts, starts + np.add.reduceat(self.seen, starts, dtype=int))
+
+    def _first_tasks(self) -> _Tasks:
+        low = np.flatnonzero(~self.seen)
+        return _fresh(np.searchsorted(self.series.bounds, low, "right") - 1, low, low + 1, MOMENTS)
+
+    def _given(self, tasks: _Tasks) -> list[Ranges]:
+        return [_take(self._observed, tasks.cluster)]
