@@ -14,7 +14,8 @@ _HOMES = {
     "RandomEffect": "model.glmm",
     "Candidate": "predictions.reading.candidate",
     "compare": "predictions.compare",
-    "from_statsmodels": "model.statsmodels",
+    "from_gpboost": "model.fitters.gpboost",
+    "from_statsmodels": "model.fitters.statsmodels",
     "marginal_mean": "glmm.arrays",
     "marginal_variance": "glmm.arrays",
     "residual": "glmm.arrays",
@@ -44,9 +45,10 @@ if TYPE_CHECKING:
     from fastresid.glmm.simulate import simulate as simulate
     from fastresid.glmm.summarize import summarize as summarize
     from fastresid.model.files import load_model as load_model
+    from fastresid.model.fitters.gpboost import from_gpboost as from_gpboost
+    from fastresid.model.fitters.statsmodels import from_statsmodels as from_statsmodels
     from fastresid.model.glmm import GLMM as GLMM
     from fastresid.model.glmm import RandomEffect as RandomEffect
-    from fastresid.model.statsmodels import from_statsmodels as from_statsmodels
     from fastresid.plotting import plot as plot
     from fastresid.predictions.compare import compare as compare
     from fastresid.predictions.npde import npde as npde

@@ -1,0 +1,1 @@
+"""Turns the fits of Python packages into a model and records. None of those packages is imported."""
