@@ -13,7 +13,7 @@ from fastresid.io.values.columns import Role
 from fastresid.kernels.families.base import Family
 from fastresid.kernels.links import LINKS, Link
 from fastresid.kernels.numerics.matrices import UNROLLED, is_long
-from fastresid.model.files import ModelLike, as_model
+from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.model.glmm import GLMM
 from fastresid.resources import whole_number
 from fastresid.settings import Settings
@@ -62,20 +62,20 @@ class Job:
     @staticmethod
     def open(
         records: Any,
-        model: ModelLike,
+        model: ModelLike | None,
         settings: Settings,
         *,
         by: str | Sequence[str] | None = None,
         estimates: Any = None,
         seed: int = 0,
     ) -> "Job":
-        model, groups = as_model(model), names(by)
+        records, model, groups, estimates = resolve_inputs(records, model, by, estimates, settings.encoding)
         source = open_source(records, encoding=settings.encoding, as_records=True)
         table = read_estimates(estimates, model, groups, settings.encoding)
         return Job(source, model, groups, table, Runtime(settings), whole_number("seed", seed, 0, 2**64 - 1))
 
     @staticmethod
-    def from_keywords(records: Any, model: ModelLike, keywords: dict[str, Any]) -> "Job":
+    def from_keywords(records: Any, model: ModelLike | None, keywords: dict[str, Any]) -> "Job":
         """For a public function that passes on its user's keywords unseen."""
         for keyword in keywords:
             choose("option", keyword, ("by", "estimates", "seed", *Settings._fields))
@@ -127,7 +127,7 @@ class Job:
                 f"No column {name!r} in {self.source.description}. {suggest(name, self.source.names)} "
                 "If it is in a table of estimates, give that with `estimates` (--estimates)."
             )
-        if model.order and not self.source.has(model.order):
+        if model.order and self.observed and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
         numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]
         numbers += [model.fixed] if isinstance(model.fixed, str) else []

@@ -81,7 +81,7 @@ def _shifted(batch: Batch, b: list[np.ndarray]) -> np.ndarray:
     return eta
 
 
-def _supplied(batch: Batch, factor: Grouping) -> np.ndarray:
+def supplied_modes(batch: Batch, factor: Grouping) -> np.ndarray:
     """The user's modes by cluster, and zero for terms that have none."""
     b = np.zeros((len(factor.z), factor.clusters.count))
     for k, values in enumerate(factor.supplied):
@@ -124,7 +124,7 @@ def _as_supplied(
     batch: Batch, load: Load, last: Finisher | None, *, sds: bool
 ) -> tuple[list[np.ndarray], list[Found], bool]:
     """As `_solved`, where the user gave some modes. Any others are solved with those held, and all are then checked."""
-    b, free = [_supplied(batch, factor) for factor in batch.factors], {}
+    b, free = [supplied_modes(batch, factor) for factor in batch.factors], {}
     load = load._replace(hoist=load.hoist and all(np.abs(modes).max() < EFFECT_LIMIT for modes in b))
     for k, factor in enumerate(batch.factors):
         if (is_free := np.array([values is None for values in factor.supplied])).any():
