@@ -19,8 +19,11 @@ _HOMES = {
     "marginal_mean": "glmm.arrays",
     "marginal_variance": "glmm.arrays",
     "residual": "glmm.arrays",
-    "check": "glmm.checks.check",
-    "outliers": "glmm.checks.check",
+    "check": "glmm.checks.verbs",
+    "outliers": "glmm.checks.verbs",
+    "Fit": "model.fit",
+    "fit": "glmm.fitting.fit",
+    "loglik": "glmm.fitting.loglik",
     "simulate": "glmm.simulate",
     "study": "studies.study",
     "npde": "predictions.npde",
@@ -39,12 +42,15 @@ if TYPE_CHECKING:
     from fastresid.glmm.arrays import marginal_mean as marginal_mean
     from fastresid.glmm.arrays import marginal_variance as marginal_variance
     from fastresid.glmm.arrays import residual as residual
-    from fastresid.glmm.checks.check import check as check
-    from fastresid.glmm.checks.check import outliers as outliers
+    from fastresid.glmm.checks.verbs import check as check
+    from fastresid.glmm.checks.verbs import outliers as outliers
+    from fastresid.glmm.fitting.fit import fit as fit
+    from fastresid.glmm.fitting.loglik import loglik as loglik
     from fastresid.glmm.residuals import residuals as residuals
     from fastresid.glmm.simulate import simulate as simulate
     from fastresid.glmm.summarize import summarize as summarize
     from fastresid.model.files import load_model as load_model
+    from fastresid.model.fit import Fit as Fit
     from fastresid.model.fitters.gpboost import from_gpboost as from_gpboost
     from fastresid.model.fitters.statsmodels import from_statsmodels as from_statsmodels
     from fastresid.model.glmm import GLMM as GLMM

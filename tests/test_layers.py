@@ -26,7 +26,7 @@ LAYERS = {
         {"kernels"},
         {"errors", "memory", "resources", "settings", "threads", "version"},
     ],
-    ("engine",): [{"stream", "targets"}, {"heldout"}, {"execution"}, {"binding"}, {"device"}],
+    ("engine",): [{"stream", "targets"}, {"heldout", "likelihood"}, {"execution"}, {"binding"}, {"device"}],
 }
 # The only parts of the package that may import each of these libraries.
 USERS = {"typer": {"cli"}, "rich": {"cli"}, "jax": {"kernels", "engine", "glmm"}, "jaxlib": {"engine"}}

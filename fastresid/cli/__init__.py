@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fastresid.cli import demo, exporter, glmm, nlme, study
+from fastresid.cli import demo, exporter, fit, glmm, nlme, study
 from fastresid.cli.terminal import say
 from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning
 from fastresid.version import __version__
@@ -16,7 +16,7 @@ from fastresid.version import __version__
 _REFUSED, _GROUPS_FAILED = 2, 3  # exit statuses
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*demo.COMMANDS, *glmm.COMMANDS, *nlme.COMMANDS, *study.COMMANDS, *exporter.COMMANDS):
+for command in (*demo.COMMANDS, *fit.COMMANDS, *glmm.COMMANDS, *nlme.COMMANDS, *study.COMMANDS, *exporter.COMMANDS):
     app.command()(command)
 
 
@@ -71,9 +71,9 @@ def main() -> None:
     for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
         if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    # Start-up is most of a small command. Arrow imports pandas if it can, though only Dask has a use for it here,
+    # Start-up is most of a small command. Arrow imports pandas if it can, though only Dask and formulas need it here,
     # and the collector walks JAX's modules again and again as they load, and once more at exit.
-    if not any(argument.startswith("--scheduler") for argument in sys.argv):
+    if not any(argument.startswith(("--scheduler", "--formula")) for argument in sys.argv):
         sys.meta_path.insert(0, _NoPandas())
     gc.set_threshold(100_000)
     status = run()

@@ -27,7 +27,7 @@ def is_direct(model: GLMM, target: str, kind: str) -> bool:
     """Whether a kind can be had in a block's one trip. The others need grids that the host refines."""
     if target in ("conditional", "typical") or not model.random:
         return True
-    return target == "marginal" and kind != "quantile"
+    return target == "marginal" and kind not in ("quantile", "log_density")
 
 
 def evaluate(

@@ -40,7 +40,13 @@ def residual(
     if y is None:
         raise FastresidError("A residual needs the outcome y.")
     return _compute(
-        choose("kind", kind, [name for name in KINDS if name != "quantile"]), y, eta, sd, family, link, **keys
+        choose("kind", kind, [name for name in KINDS if name not in ("quantile", "log_density")]),
+        y,
+        eta,
+        sd,
+        family,
+        link,
+        **keys,
     )
 
 

@@ -15,11 +15,11 @@ TARGETS = {
     "loo": "given the cluster's other records: whether a record surprises, without its own pull on its cluster",
     "sequential": "given the cluster's earlier records: under the model, quantile residuals are independent N(0, 1)",
 }
-KINDS = ("mean", "variance", "response", "pearson", "deviance", "quantile")
+KINDS = ("mean", "variance", "response", "pearson", "deviance", "quantile", "log_density")
 
 
 def column_name(target: str, kind: str) -> str:
-    return f"{target}_{kind}" if kind in ("mean", "variance") else f"{target}_{kind}_resid"
+    return f"{target}_{kind}" if kind in ("mean", "variance", "log_density") else f"{target}_{kind}_resid"
 
 
 def check_targets(model: GLMM, target: str | Sequence[str] | None) -> list[str]:
@@ -90,6 +90,8 @@ def check_kinds(model: GLMM, targets: Sequence[str], kind: str | Sequence[str]) 
         raise FastresidError(f"Name a kind: {', '.join(KINDS)}.")
     if "quantile" in kinds:
         require_distribution(model, "quantile residuals")
+    if "log_density" in kinds:
+        require_distribution(model, "log densities")
     for target in targets:
         for name in kinds:
             if reason := lacks(model, target, name):

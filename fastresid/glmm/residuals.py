@@ -45,7 +45,7 @@ def residuals(
     records: a file, folder or glob, a dict of arrays, or anything with the Arrow stream interface.
         Without `model`, a folder that the R exporter wrote, which also gives a task's `by` and `estimates`.
     target: conditional, typical, marginal, loo or sequential; one or several.
-    kind: mean, variance, response, pearson, deviance or quantile; one or several.
+    kind: mean, variance, response, pearson, deviance, quantile or log_density; one or several.
     by: columns that divide the records into separately fitted groups, such as replicates.
     estimates: a table with a row for each group, holding the parameters that the model names.
     keep: further columns to copy to the result.
@@ -84,7 +84,11 @@ def stream_residuals(
     kinds = check_kinds(job.model, targets, kind)
     job = job if "conditional" in targets else job.without_modes()
     tails = "quantile" in kinds
-    direct = not tails and all(is_direct(job.model, name, k) for name in targets for k in kinds)
+    direct = (
+        not tails
+        and "log_density" not in kinds
+        and all(is_direct(job.model, name, k) for name in targets for k in kinds)
+    )
     job = dataclasses.replace(job, keep=names(keep), ordered="sequential" in targets, tails=tails, direct=direct)
     job = dataclasses.replace(job, variances=not {"variance", "pearson"}.isdisjoint(kinds))
     job = job if job.source.has(job.model.outcome) else without_outcome(job, targets, kinds)

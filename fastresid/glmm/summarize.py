@@ -136,15 +136,14 @@ class Summary:
         return long_table(totals.labels, blocks)
 
     def clusters(self, batch: Batch) -> pa.Table:
-        job = self.job
         modes = conditional_modes(batch, load_of(batch), want_sd=True) if batch.n else None
         results = self._sums(batch, [factor.clusters for factor in batch.factors], modes)
-        labels = pa.table({name: clean_labels(name, batch.table[name]) for name in job.by + job.model.cluster_columns})
+        labels = cluster_labels(batch)
         terms = names(term for factor in batch.factors for term in factor.terms)
         refuse_clashes(labels.column_names, [*_COLUMNS, "grouping", *(f"mode_{term}" for term in terms)])
         tables = []
         for k, factor in enumerate(batch.factors):
-            rows, blocks = _ClusterRows(batch, factor, labels), []
+            rows, blocks = ClusterRows(batch, factor, labels), []
             effects = rows.effects("mode", terms, modes.b[k] if modes else None)
             if len(batch.factors) == 1:
                 effects |= rows.effects("mode_sd", terms, modes.sd if modes else None)
@@ -157,7 +156,13 @@ class Summary:
         return pa.concat_tables(tables)
 
 
-class _ClusterRows:
+def cluster_labels(batch: Batch) -> pa.Table:
+    return pa.table(
+        {name: clean_labels(name, batch.table[name]) for name in batch.job.by + batch.job.model.cluster_columns}
+    )
+
+
+class ClusterRows:
     """A row for each of a factor's clusters, also for those whose records all lack a value."""
 
     def __init__(self, batch: Batch, factor: Grouping, labels: pa.Table) -> None:

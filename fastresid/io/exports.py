@@ -1,4 +1,4 @@
-"""The folders that the R exporter writes: one fit, or a task's many."""
+"""The folders that the R exporter and `fastresid fit` write: one fit, or many."""
 
 import os
 from pathlib import Path

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from fastresid.errors import FastresidError
 
-_PREDICTION = re.compile(r"(conditional|typical|marginal|loo|sequential)_(mean|variance|[a-z]+_resid)")
+_PREDICTION = re.compile(r"(conditional|typical|marginal|loo|sequential)_(mean|variance|log_density|[a-z]+_resid)")
 _COLUMNS = [
     ("summarize", {"target", "pearson_chi2", "df_rule"}),
     ("check", {"check", "target", "p_value"}),
+    ("loglik", {"n_missing", "loglik", "method", "status"}),
     ("study", {"n_planned", "n_analysed"}),
     ("npde", {"simulated_mean", "npd", "npde"}),
     ("vpc", {"simulated_low", "simulated_median", "simulated_high"}),

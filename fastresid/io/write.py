@@ -102,9 +102,9 @@ def _writer(file: Any, suffix: str, schema: pa.Schema) -> Any:
     return csv.CSVWriter(file, schema, write_options=csv.WriteOptions(delimiter=_TEXT[suffix], batch_size=1 << 14))
 
 
-def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Write the pieces of a table as Parquet, Arrow, CSV or TSV, by the extension."""
-    suffix = path.suffix.lower()
+def write_tables(path: Path, tables: Iterable[pa.Table], suffix: str | None = None) -> None:
+    """Write the pieces of a table as Parquet, Arrow, CSV or TSV, by the extension or another `suffix`."""
+    suffix = suffix or path.suffix.lower()
     pieces = map(_for_spreadsheets, tables) if suffix in _TEXT else iter(tables)
     pieces = map(_for_parquet, pieces) if suffix in PARQUET else pieces
     first = next(pieces)

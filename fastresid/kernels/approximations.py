@@ -8,9 +8,9 @@ from jax import Array
 
 from fastresid.kernels.families.base import Moments
 from fastresid.kernels.numerics.elementary import exp, once, polynomial
+from fastresid.kernels.numerics.quadrature import LinkMoments
 from fastresid.kernels.numerics.segments import apart, take
 from fastresid.kernels.numerics.special import ordered
-from fastresid.kernels.quadrature import LinkMoments
 
 REACH, PER_UNIT, DEGREE = 24, 32, 4  # pieces run from -REACH to REACH
 PIECES = 2 * REACH * PER_UNIT

@@ -138,7 +138,7 @@ def _run_tile(
     unsound = jnp.bool_(False) if isinstance(records.d.y, Drawn) else _unsound(scene, extent.limits)
     if recipe.solver is not None:
         found = modes.solve(recipe.solver, scene.posterior(), give_up=unsound)
-        pairs = zip(factors, found, strict=True)
+        pairs, scene.u = zip(factors, found, strict=True), [own.u for own in found]
         scene.effects = [matrices.times(f.root, own.u) if f.given is None else f.given for f, own in pairs]
     stage = recipe.stage
     return Results(

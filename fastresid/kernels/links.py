@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fastresid.kernels import quadrature
+from fastresid.kernels.numerics import quadrature
 from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p, namespace
 from fastresid.kernels.numerics.special import LOG_ROOT_2PI, normal_tails, ordered
 
@@ -43,6 +43,10 @@ class Link:
         return self.name
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
+        raise NotImplementedError
+
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        """The link itself, on the host. It only starts a fit, so it may be rough."""
         raise NotImplementedError
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
@@ -93,6 +97,9 @@ class Identity(Link):
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(eta)
 
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return mu
+
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return 1.0, 1 / m.mu, -1 / m.comp
 
@@ -108,6 +115,9 @@ class Log(Link):
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         comp = -expm1(eta)
         return Mean(exp(eta) if exp_eta is None else exp_eta, comp, eta, log(comp))
+
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return np.log(mu)
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return m.mu, 1.0, -m.mu / m.comp
@@ -132,6 +142,9 @@ class Logit(Link):
         shared = log1p(odds)
         return Mean(mu, comp, jnp.minimum(eta, 0.0) - shared, jnp.minimum(-eta, 0.0) - shared)
 
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return np.log(mu / (1 - mu))
+
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return m.mu * m.comp, m.comp, -m.mu
 
@@ -145,6 +158,9 @@ class Probit(Link):
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean(*normal_tails(eta))
+
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return np.log(mu / (1 - mu)) / 1.7
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         log_density = -0.5 * eta * eta - LOG_ROOT_2PI
@@ -163,6 +179,9 @@ class Cloglog(Link):
         mu, comp = -expm1(-hazard), exp(-hazard)
         return Mean(mu, comp, jnp.where(eta < -40, eta, jnp.where(eta < 0, log(mu), log1p(-comp))), -hazard)
 
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return np.log(-np.log1p(-mu))
+
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         slope, rare = -m.log_comp * m.comp, eta < -40
         return slope, jnp.where(rare, 1.0, slope / jnp.where(rare, 1.0, m.mu)), m.log_comp
@@ -178,6 +197,9 @@ class Inverse(Link):
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(1 / eta)
+
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return 1 / mu
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return -m.mu * m.mu, -m.mu, m.mu * m.mu / m.comp
@@ -204,6 +226,9 @@ class Sqrt(Link):
 
     def inverse(self, eta: Array, exp_eta: Array | None) -> Mean:
         return Mean.of(eta * eta)
+
+    def of_mean(self, mu: np.ndarray) -> np.ndarray:
+        return np.sqrt(mu)
 
     def slopes(self, eta: Array, m: Mean) -> tuple[Any, Any, Any]:
         return 2 * eta, 2 / eta, -2 * eta / m.comp

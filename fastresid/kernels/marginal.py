@@ -8,8 +8,8 @@ from jax import Array, lax
 from fastresid.kernels.families.base import Data, Family, Moments
 from fastresid.kernels.links import UNIT, Link
 from fastresid.kernels.numerics.elementary import exp, log
+from fastresid.kernels.numerics.quadrature import UNDERFLOW, trapezoid_step
 from fastresid.kernels.numerics.special import LOG_ROOT_2PI
-from fastresid.kernels.quadrature import UNDERFLOW, trapezoid_step
 
 _REACH = 7.0  # normal scores, beyond the peak of an integrand
 _STRIP = 1.45  # moments that involve exp(-mu) are analytic this near to a real predictor

@@ -120,7 +120,7 @@ class Posterior:
         effects = [matrices.times(f.root, part) for f, part in zip(self.factors, u, strict=True)]
         return segments.spread([(f.z, f.cluster) for f in self.factors], effects)
 
-    def _predictor(self, u: Effects) -> tuple[Array, Array | None]:
+    def predictor(self, u: Effects) -> tuple[Array, Array | None]:
         """Of each record, and its exponential if that is hoisted."""
         eta, f = self.eta + self.shift(u), self.factors[0]
         if self.exp_eta is None:
@@ -129,7 +129,7 @@ class Posterior:
 
     def shortfalls(self, u: Effects) -> Array:
         """How far each record's log-likelihood lies below its ceiling; infinite at an invalid mean."""
-        eta, exp_eta = self._predictor(u)
+        eta, exp_eta = self.predictor(u)
         gap = weighted(self.family.ceiling(self.d), self.d) - log_likelihood(
             self.family, self.link.mean(eta, exp_eta), self.d
         )
@@ -151,7 +151,7 @@ class Posterior:
 
     def scores(self, u: Effects) -> tuple[Array, Array]:
         """Each record's score and observed information in its predictor."""
-        eta, exp_eta = self._predictor(u)
+        eta, exp_eta = self.predictor(u)
         one = jnp.ones_like(eta)
 
         def score(x: Array) -> Array:

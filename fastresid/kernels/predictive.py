@@ -22,6 +22,7 @@ from fastresid.kernels.quantile import scaled_tails, shares_beside, zero_probabi
 COARSE, NARROW = 1, 2
 _UNSEEN = 30.0  # a node this far below the highest, in logarithms, adds nothing to any integral
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
+_DENSITY = (1e-6, 1e-8)  # log densities are added up, and their errors with them
 
 
 class Integrator(NamedTuple):
@@ -149,11 +150,15 @@ class _Grid:
         log_weight = self.prior + state
         joint, top = log_weight + own, log_weight.max(axis=1)
         # Once the large logarithms have cancelled, a count's quantile needs only float32, which is twice as fast.
-        dtype = jnp.float32 if family.discrete and "moments" not in wanted else jnp.float64
+        strict = "moments" in wanted or "density" in wanted
+        dtype = jnp.float32 if family.discrete and not strict else jnp.float64
         centred = once(jnp.maximum(log_weight - top[:, None], -1e30).astype(dtype))
         weight, rough_eta = exp(centred), eta.astype(dtype)
         total = weight.sum(axis=1, dtype=top.dtype)  # in float32 the order of a sum, and so the block, would show
-        coarseness, tolerance = self._coarseness(centred, rough_eta), _STRICT if "moments" in wanted else _LOOSE
+        coarseness, tolerance = (
+            self._coarseness(centred, rough_eta),
+            _DENSITY if "density" in wanted else _STRICT if strict else _LOOSE,
+        )
         out = {"log_total": top + log(total), "faults": self._faults(weight, total, coarseness, tolerance)}
         margin = self.integrator.link.margin(eta, family.means)
         usable = weight > 0 if margin is None else (weight > 0) & (margin > 0)
@@ -195,6 +200,13 @@ class _Grid:
             sharpened = log_tail + 0.85 * log_cdf / (1 - log_cdf * (1 / 60))
             faults = self._faults(tail, smaller, self._coarseness(sharpened, rough_eta), _LOOSE)
             out["tail_faults"] = jnp.where(jnp.abs(out["log_tail"]) < -FLOOR / 2, faults, COARSE | NARROW)
+        if "density" in wanted:  # like the tail, it lies near the later mode, and may need a grid of its own
+            peak = joint.max(axis=1)
+            log_share = jnp.maximum(joint - peak[:, None], -1e30)
+            mass = exp(log_share).sum(axis=1)
+            out["log_joint"] = peak + log(mass) + jnp.ravel(family.log_constant(r.d))
+            faults = self._faults(exp(log_share), mass, self._coarseness(log_share, eta), _DENSITY)
+            out["tail_faults"] = out.get("tail_faults", 0) | jnp.where(peak > FLOOR / 2, faults, COARSE | NARROW)
         return out
 
 

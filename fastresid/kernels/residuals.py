@@ -9,6 +9,8 @@ from jax import Array
 from fastresid.kernels.families.base import Data, Family, Moments, Shares, weighted
 from fastresid.kernels.links import UNIT, Link
 from fastresid.kernels.marginal import integrated_moments
+from fastresid.kernels.numerics.elementary import log
+from fastresid.kernels.numerics.special import LOG_ROOT_2PI
 from fastresid.kernels.quantile import quantile_residual, score_of_tail, zero_probability
 
 
@@ -69,6 +71,8 @@ def residuals(family: Family, link: Link, kinds: tuple[str, ...], d: Data, at: P
         out["deviance square"] = jnp.maximum(square, 0.0)
     if "quantile" in kinds:
         out["quantile"] = quantile_residual(family, m, d, v)
+    if "log_density" in kinds:
+        out["log_density"] = family.log_density(m, d)
     if "zero" in kinds:
         out["zero"] = zero_probability(family, m, d)
     return {kind: out[kind] for kind in kinds}
@@ -79,6 +83,10 @@ def from_integrals(family: Family, kinds: tuple[str, ...], d: Data, sums: dict[s
     out = dict(sums)
     if "mean" in sums:
         out |= from_moments(family, d, Moments(sums["mean"], sums.get("comp", 1 - sums["mean"]), sums["variance"]))
+    if "log_joint" in sums:
+        out["log_density"] = sums["log_joint"] - sums["log_total"]
+    elif "log_density" in kinds:  # the Gaussian closed form
+        out["log_density"] = -(out["pearson square"] + log(out["variance"])) / 2 - LOG_ROOT_2PI
     if "log_tail" in sums:
         shares = Shares(*(sums[key] for key in Shares._fields)) if family.atoms else None
         out["quantile"] = score_of_tail(sums["is_lower"], sums["log_tail"] - sums["log_total"], shares)

@@ -55,7 +55,8 @@ class Scene:
         if isinstance(records.d.y, Drawn):
             records = records._replace(d=records.d._replace(y=self._draw(records.d)))
         self.records, self.exp_eta = records, segments.apart(exp(records.eta), self.never) if hoist else None
-        self.effects: list[Array] = []  # for each factor, (terms, clusters), once the modes are known
+        self.u: list[Array] = []  # for each factor, (terms, clusters), once the modes are known
+        self.effects: list[Array] = []  # likewise
 
     def _draw(self, d: Data) -> Array:
         m = self.link.mean(d.y.eta)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fastresid.errors import FastresidError, names
 from fastresid.io.exports import find_export, sole_place
 from fastresid.io.files import list_files
+from fastresid.model.fit import Fit
 from fastresid.model.glmm import GLMM
 
 ModelLike = GLMM | Mapping[str, Any] | str | os.PathLike[str]
@@ -39,6 +40,8 @@ def as_model(model: ModelLike) -> GLMM:
         return GLMM(**model)
     if isinstance(model, str | os.PathLike):
         return load_model(model)
+    if isinstance(model, Fit):
+        raise FastresidError("A fit goes in the first place, alone. For other records, give its .model and .estimates.")
     raise FastresidError(f"The model must be a GLMM or a model file, not a {type(model).__name__}.")
 
 
@@ -55,7 +58,12 @@ def resolve_inputs(
     records: Any, model: ModelLike | None, by: str | Sequence[str] | None, estimates: Any, encoding: str | None
 ) -> Inputs:
     """`records` may be a whole fit, which then supplies each of the others that is None."""
-    if export := find_export(records, model_given=model is not None):
+    if isinstance(fit := records, Fit):
+        records, by = fit.records, fit.by if by is None else by
+        model, estimates = (
+            (fit.model, fit.estimates if estimates is None else estimates) if model is None else (model, estimates)
+        )
+    elif export := find_export(records, model_given=model is not None):
         records, model = export.records, export.model if model is None else model
         by, estimates = export.by(encoding) if by is None else by, export.estimates if estimates is None else estimates
     if model is None:
@@ -64,5 +72,5 @@ def resolve_inputs(
             cause = f"{place} is not an exported fit, which holds model.toml and records"
         elif place:
             list_files([place])  # a mistyped path is the likelier fault, and is refused as that
-        raise FastresidError(f"{cause}. Give `model` (--model), or a folder that the R exporter wrote.")
+        raise FastresidError(f"{cause}. Give `model` (--model), or a folder that `fit` or the R exporter wrote.")
     return Inputs(records, as_model(model), names(by), estimates)

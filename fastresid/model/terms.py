@@ -8,6 +8,7 @@ from fastresid.errors import FastresidError
 
 _INTERCEPTS = ("1", "(Intercept)")
 _MAX_LENGTH = 2000
+FUNCTIONS = ("log", "log2", "log10", "sqrt", "exp")  # as NumPy names them
 # A level runs to the first bracket before a colon or the end, so it may hold colons and brackets, as R's cut() writes.
 _VARIABLE = re.compile(r"([^:\[\]]+)(?:\[(.*?)\]\s*)?(?::(?=.)|\Z)", re.DOTALL)
 
@@ -46,3 +47,9 @@ def _parsed(text: str) -> Term | None:
 
 def term_name(term: Term) -> str:
     return ":".join(column if level is None else f"{column}[{level}]" for column, level in term) or "intercept"
+
+
+def computed(name: str) -> tuple[str, str] | None:
+    """For a name such as `log(dose)`, the function and its column. It is computed if no column has that name."""
+    function, _, rest = name.partition("(")
+    return (function, rest[:-1]) if function in FUNCTIONS and rest.endswith(")") else None

@@ -76,6 +76,7 @@ class Batch:
     live: np.ndarray  # for each part of `groups`, its place among all groups
     data: Data
     eta: np.ndarray  # the fixed predictor
+    x: list[np.ndarray | None]  # each fixed term's values, if the job keeps them; None for an intercept
     factors: list[Grouping]
     covariates: dict[str, Covariate]
     times: np.ndarray | None  # of the model's `order` column, if the job needs it
@@ -120,7 +121,7 @@ class Batch:
             return self
         rows = np.flatnonzero(self.groups.spread(chosen[self.live]))
         groups, kept = self.groups.only(rows)
-        data, eta, times = per_record(lambda x: x[rows], (self.data, self.eta, self.times))
+        data, eta, x, times = per_record(lambda values: values[rows], (self.data, self.eta, self.x, self.times))
         return dataclasses.replace(
             self,
             rows=rows if self.rows is None else self.rows[rows],
@@ -128,6 +129,7 @@ class Batch:
             live=self.live[kept],
             data=data,
             eta=eta,
+            x=x,
             factors=[factor.only(rows) for factor in self.factors],
             covariates={name: covariate.take(rows) for name, covariate in self.covariates.items()},
             times=times,

@@ -103,6 +103,7 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     data = _outcomes(job, cells, parameters)
     betas = {term: parameters.per_group(value, "a coefficient", FINITE) for term, value in model.coefficients}
     eta = design.fixed(groups, betas)
+    x = [design.values(term, compact=True) for term in betas] if job.design else []
     design.forbid_uncovered(groups)
     sizes = {"n_fixed": model.n_fixed, "n_parameters": model.n_parameters}
     counts = {key: parameters.per_group(value, key, COUNT) for key, value in sizes.items() if value is not None}
@@ -129,7 +130,7 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     rows, used, live = None, groups, np.arange(groups.count)
     if unused is not None and unused.any():
         rows = np.flatnonzero(~unused)
-        data, eta, arrays, times = per_record(lambda x: x[rows], (data, eta, arrays, times))
+        data, eta, x, arrays, times = per_record(lambda values: values[rows], (data, eta, x, arrays, times))
         clusters = {name: column.take(rows) for name, column in clusters.items()}
         covariates = {name: covariate.take(rows) for name, covariate in covariates.items()}
         if job.lenient:
@@ -160,6 +161,7 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         live=live,
         data=data,
         eta=eta,
+        x=x,
         factors=factors,
         covariates=covariates,
         times=times,

@@ -8,6 +8,7 @@ import pyarrow as pa
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.numbers import as_numbers
 from fastresid.kernels.families.domains import Domain
+from fastresid.model.terms import computed
 
 
 class Cells:
@@ -36,6 +37,11 @@ class Cells:
 
     def numbers(self, name: str, what: str = "", domain: Domain | None = None) -> np.ndarray:
         """The column as float64. With a domain, rows that lack a value are left out, and those outside it noted."""
+        if name not in self.table.column_names and (call := computed(name)):
+            inner = self.numbers(call[1], what, domain)
+            values = getattr(np, call[0])(inner)
+            self.forbid(np.isfinite(inner) & ~np.isfinite(values), call[1], f"{name} must be finite")
+            return values  # type: ignore[no-any-return]
         if name not in self._numbers:
             values, wrong = as_numbers(self.table[name])
             if wrong is not None:

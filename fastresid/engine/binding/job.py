@@ -15,6 +15,7 @@ from fastresid.kernels.links import LINKS, Link
 from fastresid.kernels.numerics.matrices import UNROLLED, is_long
 from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.model.glmm import GLMM
+from fastresid.model.terms import computed
 from fastresid.resources import whole_number
 from fastresid.settings import Settings
 
@@ -53,6 +54,7 @@ class Job:
     covariates: Sequence[str] = ()  # of the checks; they are among `keep`
     observed: bool = True  # whether the outcome is read
     tails: bool = False  # whether tail probabilities are needed
+    design: bool = False  # whether the values of the fixed terms are kept
     variances: bool = False  # whether a family that has no variance is refused
     cuts: Sequence[str] = ("clusters", "groups", "nowhere")  # where batches may be cut, in order of preference
     ordered: bool = False  # whether the model's `order` column is needed
@@ -96,8 +98,9 @@ class Job:
         return sum(filter(is_long, (sum(len(block.terms) for block in blocks) for blocks in self.model.factors)))
 
     def fewer(self, records: int) -> int:
-        """The records to hold in place of so many, since those of long effects take more memory."""
-        return max(records * UNROLLED // max(self.long_terms, UNROLLED), 1)
+        """The records to hold in place of so many, since those of long effects and wide designs take more memory."""
+        width = self.long_terms + (len(self.model.fixed) if self.design else 0)
+        return max(records * UNROLLED // max(width, UNROLLED), 1)
 
     def without_modes(self) -> "Job":
         """For work that does not use supplied modes, which then need not be there."""
@@ -112,7 +115,7 @@ class Job:
         model = self.model
         parts = [part for term in all_terms(model) for part in term]
         for part in parts:
-            self._refuse_r_spelling(part.column)
+            self._refuse_r_spelling(self._stored(part.column))
         for name in record_parameters(model):
             if self.estimated(name) and self.source.has(name) and name not in self.by:
                 raise FastresidError(f"{name!r} is a column of both the records and the estimates. Rename or drop one.")
@@ -129,10 +132,12 @@ class Job:
             )
         if model.order and self.observed and not self.source.has(model.order):
             parameters.append(model.order)  # reading it names the fault, even where the order is not needed
-        numbers = [model.outcome if self.observed else None, model.trials, model.weights, model.offset, *parameters]
+        numbers = [model.outcome if self.observed else None, model.trials, model.weights, *parameters]
         numbers += [model.fixed] if isinstance(model.fixed, str) else []
         numbers += [name for block in model.random for name in block.modes or ()]
-        numbers += [part.column for part in parts if part.level is None]
+        numbers += map(
+            self._stored, filter(None, [model.offset, *(part.column for part in parts if part.level is None)])
+        )
         labels = [*self.by, *model.cluster_columns, *(part.column for part in parts if part.level is not None)]
         wanted = {name: Role.NUMBER for name in numbers if name}
         for name in names(self.keep):
@@ -141,6 +146,10 @@ class Job:
         if order:
             wanted[order] = Role.ORDER
         return wanted | {name: Role.ORDERED_LABEL if name == order else Role.LABEL for name in labels}
+
+    def _stored(self, name: str) -> str:
+        """The column that holds a term's values, or that they are computed from."""
+        return name if (call := computed(name)) is None or self.source.has(name) else call[1]
 
     def _refuse_r_spelling(self, name: str) -> None:
         stems = [c for c in self.source.names if c and name.startswith(c) and name[len(c) :].strip()]

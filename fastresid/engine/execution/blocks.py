@@ -51,6 +51,7 @@ class Columns:
     """A last stage that gives some values for each record, and some flags for each block."""
 
     by_record = needs_order = True
+    sizes = None
 
     def __init__(self, stage: Stage, inputs: Any, columns: int, n: int) -> None:
         self.stage, self._inputs, self.flags = stage, inputs, list[Any]()
@@ -86,6 +87,7 @@ class Sums:
     """
 
     by_record = False
+    sizes: tuple[int, int] | None = None  # of a block and a tile, if the stage needs others than the usual
 
     def __init__(self, stage: Stage, inputs: Any, parts: Partition, *, needs_order: bool = False) -> None:
         self.stage, self._inputs, self.parts, self.flags = stage, inputs, parts, list[Any]()
@@ -129,8 +131,12 @@ class Sums:
 Finisher = Columns | Sums
 
 
-def _layout(job: Job, factors: list[Partition], terms: list[int], units: Partition, *, dear: bool = False) -> Layout:
+def _layout(
+    job: Job, factors: list[Partition], terms: list[int], units: Partition, last: Finisher | None, *, dear: bool = False
+) -> Layout:
     """In the smallest usual block that will do. `dear` work on few records is worth one that is smaller still."""
+    if last is not None and last.sizes:
+        return Layout(factors, terms, units, *last.sizes)
     runtime, share = job.runtime, _LONG_SHARE if is_long(max(terms)) else 1
     size, large = runtime.block_for(units.n), runtime.block // share
     sizes = [size // 8, size] if dear and units.n < size else [size]
@@ -171,7 +177,7 @@ def finish(load: Load, last: Finisher) -> None:
     last.clear()
     if isinstance(last, Sums):
         clusters = last.clusters
-        layout = _layout(load.job, [clusters], [0], clusters)
+        layout = _layout(load.job, [clusters], [0], clusters, last)
     size = runtime.block_for(n)
     blocks = plain_blocks(n, size, runtime.tile(size)) if layout is None else layout.blocks
     runtime.map(lambda block: _send(load, layout, block, None, [], last), blocks)
@@ -193,7 +199,7 @@ def solve(
     ranking = sorted(range(len(effects)), key=merit, reverse=True)  # the first is cut into strips
     effects, runtime = [effects[k] for k in ranking], load.job.runtime
     partitions, terms = [effect.clusters for effect in effects], [len(effect.z) for effect in effects]
-    layout = _layout(load.job, partitions, terms, units_of(partitions, groups), dear=solver.task == "search")
+    layout = _layout(load.job, partitions, terms, units_of(partitions, groups), last, dear=solver.task == "search")
     if last is not None and last.by_record and not (layout.order is None and layout.is_usual):
         last = None
     # Elsewhere a start in float32 would not repay its compiling.

@@ -54,7 +54,10 @@ def _approximation(batch: Batch, d: Data, kinds: Sequence[str]) -> Approximation
 
 def _prepared(batch: Batch, wanted: Sequence[Wanted]) -> tuple[Load, TargetInputs]:
     job, kinds = batch.job, [kind for each in wanted for kind in each.kinds]
-    load, inputs = load_of(batch, as_distribution="quantile" in kinds), TargetInputs(v=uniforms(batch, kinds))
+    load, inputs = (
+        load_of(batch, as_distribution="quantile" in kinds or "log_density" in kinds),
+        TargetInputs(v=uniforms(batch, kinds)),
+    )
     if not (batch.factors and any(each.target == "marginal" for each in wanted)):
         return load, inputs
     sd = batch.sd

@@ -64,15 +64,17 @@ def _fresh(cluster: np.ndarray, low: np.ndarray, high: np.ndarray, role: int = B
 class Integration:
     job: Job
     series: Series
-    wanted: tuple[str, ...]  # of "moments", "tail" and "zero"
+    wanted: tuple[str, ...]  # of "moments", "tail", "density" and "zero"
     leave_out: bool
 
     def __post_init__(self) -> None:
         self.n, self.q = int(self.series.bounds[-1]), self.series.root.shape[1]
         self.sums: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
-        # Whether each record still lacks its moments, and its tail.
-        self.lacking = np.stack([np.ones(self.n, bool), np.full(self.n, "tail" in self.wanted)])
+        # Whether each record still lacks its moments, and its tail or density.
+        self.lacking = np.stack(
+            [np.ones(self.n, bool), np.full(self.n, "tail" in self.wanted or "density" in self.wanted)]
+        )
 
     def run(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The integrals of `kernels.predictive.predict` for each record, and which records could not be done."""
@@ -137,7 +139,9 @@ class Integration:
         job, records, faults = self.job, self.series.records, np.zeros(len(tasks.low), np.uint8)
 
         def deliver(task: np.ndarray, positions: np.ndarray, results: dict[str, np.ndarray]) -> None:
-            tail: dict[str, np.ndarray] = {key: results.pop(key) for key in ("log_tail", "is_lower") if key in results}
+            tail: dict[str, np.ndarray] = {
+                key: results.pop(key) for key in ("log_tail", "is_lower", "log_joint") if key in results
+            }
             flags = [results.pop(key, np.zeros(len(task), np.uint8)) for key in ("faults", "tail_faults")]
             parts: list[dict[str, np.ndarray]] = [results, tail]
             for lacking, found, flag, other in zip(self.lacking, parts, flags, (TAIL, MOMENTS), strict=True):
@@ -170,7 +174,7 @@ class Integration:
 
     def _attempt(self, tasks: _Tasks, placement: Placement) -> tuple[np.ndarray, np.ndarray]:
         """For each task, whether some record's grid was too coarse, and too narrow."""
-        faults, moments = np.zeros(len(tasks.low), np.uint8), "moments" in self.wanted
+        faults, moments = np.zeros(len(tasks.low), np.uint8), "moments" in self.wanted or "density" in self.wanted
         for rung in np.unique(tasks.rung).tolist():
             chosen = np.flatnonzero(tasks.rung == rung)
             own, nodes = _take(tasks, chosen), NODES[self.q][rung]

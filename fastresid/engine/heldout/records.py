@@ -42,7 +42,8 @@ def integrated(
 
     records = Record(batch.distribution, batch.eta, z, uniforms(batch, kinds))
     records = records if order is None else per_record(lambda x: x[order], records)
-    needs = {"moments": set(kinds) - {"quantile", "zero"}, "tail": "quantile" in kinds, "zero": "zero" in kinds}
+    needs = {"moments": set(kinds) - {"quantile", "zero", "log_density"}, "tail": "quantile" in kinds}
+    needs |= {"zero": "zero" in kinds, "density": "log_density" in kinds}
     wanted = () if is_linear_gaussian(job.family, job.link) else tuple(key for key, needed in needs.items() if needed)
     series = Series(records, bounds_of(sizes), root)
     if seen is None:

@@ -1,9 +1,8 @@
 """Calibrated checks of a fitted model."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from fastresid.engine.binding.batch import OK, Batch
 from fastresid.engine.binding.job import Job
 from fastresid.engine.execution import sampling
 from fastresid.engine.execution.direct import invalid_groups
-from fastresid.errors import FailedGroupsWarning, choose, names
+from fastresid.errors import choose, names
 from fastresid.glmm.checks import clusters, resampling
 from fastresid.glmm.checks.clusters import ClusterCheck
 from fastresid.glmm.checks.dispersion import Dispersion
@@ -25,56 +24,12 @@ from fastresid.glmm.checks.trend import Trend
 from fastresid.glmm.checks.uniformity import Uniformity
 from fastresid.glmm.checks.zeros import Zeros
 from fastresid.glmm.requests import lacks_held_out, refuse_clashes, require_distribution, require_population
-from fastresid.glmm.totals import SKIPPED, Totals, failed_groups, long_table, merge, other_parameters
-from fastresid.model.files import ModelLike
+from fastresid.glmm.totals import SKIPPED, Totals, long_table, merge, other_parameters
 from fastresid.resources import whole_number
-from fastresid.settings import Settings
 
 DEFAULT_DRAWS = 250
 _OVERFLOW = "overflow: the statistic is too large to compute"
 _COLUMNS = ("check", "target", "statistic", "expected", "p_value", "direction", "status")
-
-
-def check(
-    records: Any,
-    model: ModelLike | None = None,
-    *,
-    by: str | Sequence[str] | None = None,
-    estimates: Any = None,
-    covariates: str | Sequence[str] | None = None,
-    draws: int = DEFAULT_DRAWS,
-    known: bool = False,
-    only: str | Sequence[str] | None = None,
-    seed: int = 0,
-    device: Any = None,
-    threads: int | None = None,
-    encoding: str | None = None,
-) -> pa.Table:
-    """A row for each group and check, with its statistic, the value expected and a p-value.
-
-    covariates: columns to test for a trend, and within clusters for a missing random slope.
-    draws: simulations behind the checks that have no exact reference. 0 skips those.
-    known: the parameters were not estimated from these records, so dispersion can be tested in every family.
-    only: the checks to run, by default all. A name such as `trend` also selects `trend:x`.
-
-    The other arguments are those of `residuals`. `status` is "ok", starts with "skipped", or says why a group failed.
-    """
-    job = Job.open(records, model, Settings(device, threads, encoding), by=by, estimates=estimates, seed=seed)
-    return Checker(job, covariates, draws=draws, known=known, only=only).run().table
-
-
-def outliers(
-    records: Any, model: ModelLike | None = None, *, covariates: str | Sequence[str] | None = None, **options: Any
-) -> pa.Table:
-    """The records that `check` counts as outliers, most extreme first: one in a thousand is expected by chance.
-
-    `options` are by, estimates, seed, device, threads and encoding. Groups that failed are named in a warning.
-    """
-    job = Job.from_keywords(records, model, options)
-    table, listed = Checker(job, covariates, draws=0, only="outliers", listed=None).run()
-    if reasons := failed_groups(table, job.by):
-        warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=2)
-    return listed
 
 
 class Checked(NamedTuple):

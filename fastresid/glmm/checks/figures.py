@@ -20,6 +20,7 @@ from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.numbers import as_numbers
 from fastresid.io.values.partition import Partition
+from fastresid.model.fit import Fit
 from fastresid.report.page import write_report
 from fastresid.report.panels import by_level, explain_density, residual_panel
 from fastresid.report.style import BLUE, INK, ORANGE, VERMILION, grid, limits, short, styled
@@ -171,7 +172,7 @@ def draw_table(
     name: str, table: Any, model: Any = None, target: str | None = None, x: Any = None, **options: Any
 ) -> Figure:
     """From the result of `residuals`, or from a fit, or records with `model`; `options` are then those of `check`."""
-    if model is None and not find_export(table):
+    if model is None and not (isinstance(table, Fit) or find_export(table)):
         for option in options:
             raise FastresidError(f"Without a model, the {name} plot has no option {option!r}.")
         return DISPLAYS[name](

@@ -38,7 +38,7 @@ class Strips:
     """A block's clusters, cut into strips. An empty strip has equal bounds, and all lie a strip short of the end."""
 
     def __init__(self, bounds: Array, owners: Array, width: int, clusters: int) -> None:
-        self._starts, self.owners, self._width, self._clusters = bounds[:-1], owners, width, clusters
+        self._starts, self.owners, self._width, self.clusters = bounds[:-1], owners, width, clusters
         self.never, self._sizes = bounds[0] < 0, bounds[1:] - bounds[:-1]
         self.filled = jnp.arange(width, dtype=jnp.int32)[:, None] < self._sizes  # the slots that hold a record
 
@@ -58,8 +58,14 @@ class Strips:
         """Each array in strips summed by cluster."""
         tree, added = jax.tree.map(lambda x: jnp.where(self.filled, x, 0.0), tree), list[Array]()
         combined(added.append, lambda x: x, tree)
-        totals = iter(sums(added, self.owners, self._clusters))
-        return combined(lambda _: next(totals), lambda x: largest(x, self.owners, self._clusters), tree)
+        totals = iter(sums(added, self.owners, self.clusters))
+        return combined(lambda _: next(totals), lambda x: largest(x, self.owners, self.clusters), tree)
+
+    def stacked_sums(self, values: Array) -> Array:
+        """(..., clusters), from values of shape (..., width, strips) that are 0 in empty slots."""
+        rows = sum((values[..., k, :] for k in range(1, self._width)), values[..., 0, :])
+        into = jnp.zeros((*rows.shape[:-1], self.clusters), rows.dtype).at[..., self.owners]
+        return into.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def of_records(self, count: int) -> Array:
         """Each record's cluster. Of the windows that cover a record, its own strip's is the last and largest."""

@@ -18,7 +18,7 @@ class Gaussian(Family):
     name = "gaussian"
     support = domains.FINITE
     means = REAL
-    parameters = domains.declare(sigma=domains.POSITIVE)
+    parameters = domains.declare(sigma=domains.SIGMA)
     link = "identity"
     discrete = False
     quadratic = True

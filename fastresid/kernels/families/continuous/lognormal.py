@@ -28,7 +28,7 @@ class Lognormal(Family):
     name = "lognormal"
     support = domains.POSITIVE
     means = POSITIVE
-    parameters = domains.declare(sigma=domains.POSITIVE)
+    parameters = domains.declare(sigma=domains.SIGMA)
     discrete = False
     has_deviance = False
     quadratic = True

@@ -13,7 +13,7 @@ from fastresid.kernels.links import UNIT, Mean
 from fastresid.kernels.numerics import tails
 from fastresid.kernels.numerics.elementary import exp, expm1, log, reciprocal
 
-_BETA = Beta()
+_BETA, _CUT = Beta(), domains.between(-300, 300)
 
 
 def _totals(mu: Array, comp: Array, d: Data) -> tuple[Array, Array]:
@@ -36,7 +36,7 @@ class OrderedBeta(Family):
     support = domains.between(0, 1)
     means = UNIT
     parameters = domains.declare(
-        precision=domains.POSITIVE, lower_cut=domains.between(-300, 300), upper_cut=domains.between(-300, 300)
+        precision=domains.POSITIVE, lower_cut=_CUT.fitted(-2.0, -40, 40), upper_cut=_CUT.fitted(2.0, -40, 40)
     )
     rules = (domains.Rule("lower_cut", "below upper_cut", lambda p: p["lower_cut"] >= p["upper_cut"]),)
     link = only_link = "logit"

@@ -19,7 +19,7 @@ class Student(Family):
     name = "t"
     support = domains.FINITE
     means = REAL
-    parameters = domains.declare(sigma=domains.POSITIVE, df=domains.POSITIVE)
+    parameters = domains.declare(sigma=domains.SIGMA, df=domains.POSITIVE.fitted(5.0, high=1e7))
     variance_rules = (domains.Rule("df", "above 2 for a variance or a Pearson residual", lambda p: p["df"] <= 2),)
     link = "identity"
     discrete = False

@@ -23,7 +23,7 @@ _DENSITY_DEPTH, _TAIL_DEPTH = 34.0, 20.0  # a series ends at a term this far bel
 
 
 class _Parts(NamedTuple):
-    count: Array  # expected
+    expected: Array  # number of them
     shape: Any  # of each
 
     @staticmethod
@@ -82,7 +82,8 @@ class Tweedie(Family):
     support = domains.NOT_NEGATIVE
     means = POSITIVE
     parameters = domains.declare(
-        phi=domains.POSITIVE, power=domains.Domain("strictly between 1 and 2", lambda x: (x > 1) & (x < 2))
+        phi=domains.POSITIVE.fitted(lambda mean, variance: variance / mean**1.5),
+        power=domains.Domain("strictly between 1 and 2", lambda x: (x > 1) & (x < 2)).fitted(1.5, 1.001, 1.999),
     )
     discrete = False
     atoms = (0.0,)
@@ -100,7 +101,7 @@ class Tweedie(Family):
         log_y, power = log(self.off_atoms(d).y), d.parameters["power"]
         count, shape = self._parts(log_y, d)
         above, below = (divergence(1.0, exp(x), x) for x in ((k - power) * (m.log_mu - log_y) for k in (2, 1)))
-        return -jnp.where(d.y > 0, count * (above + shape * below), self._parts(m.log_mu, d).count)
+        return -jnp.where(d.y > 0, count * (above + shape * below), self._parts(m.log_mu, d).expected)
 
     def change(self, m: Mean, dm: Mean, d: Data) -> Array:
         return (d.y - m.mu) * exp((1 - d.parameters["power"]) * m.log_mu) * (1 / d.parameters["phi"]) * dm.log_mu
@@ -110,7 +111,7 @@ class Tweedie(Family):
         return jnp.where(d.y > 0, _log_peak(*arguments), 0.0)
 
     def shares(self, m: Mean, d: Data) -> Shares:
-        count = self._parts(m.log_mu, d).count
+        count = self._parts(m.log_mu, d).expected
         return Shares(exp(-count), -expm1(-count), 0.0)
 
     def tail(self, m: Mean, d: Data) -> tails.Tail:
@@ -125,7 +126,7 @@ class Tweedie(Family):
             side = jnp.where(is_lower == lower, near, log1p(-jnp.minimum(exp(near), 1.0)))
             return poisson_peak(n) - divergence(n, count, log_count) + side
 
-        likely = _Parts(jnp.broadcast_to(self._parts(log(d.y), d).count, lower.shape), shape)
+        likely = _Parts(jnp.broadcast_to(self._parts(log(d.y), d).expected, lower.shape), shape)
         return lower, exp(_log_series(log_term, likely, _TAIL_DEPTH) - self.log_density(m, d))
 
     def draw(self, mu: Array, comp: Array, d: Data, draws: Draws) -> Array:

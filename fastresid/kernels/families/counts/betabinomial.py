@@ -23,7 +23,7 @@ class BetaBinomial(Family):
     name = "betabinomial"
     support = domains.COUNT
     means = UNIT
-    parameters = domains.declare(precision=domains.POSITIVE)
+    parameters = domains.declare(precision=domains.VANISHING)
     link = "logit"
     has_deviance = False
     max_trials = 100_000

@@ -86,7 +86,7 @@ class GeneralisedPoisson(Truncatable):
     name = "genpois"
     support = domains.COUNT
     means = POSITIVE
-    parameters = domains.declare(phi=domains.between(0.05, 1e4))
+    parameters = domains.declare(phi=domains.between(0.05, 1e4).fitted(1.5, 0.05, 1e4))
     has_deviance = False
 
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:

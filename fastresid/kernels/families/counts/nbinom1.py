@@ -24,7 +24,7 @@ class NegativeBinomial1(Truncatable):
     name = "nbinom1"
     support = domains.COUNT
     means = POSITIVE
-    parameters = domains.declare(alpha=domains.POSITIVE)
+    parameters = domains.declare(alpha=domains.VANISHING)
     has_deviance = False
     quadratic = True
 

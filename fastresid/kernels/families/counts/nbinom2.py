@@ -22,7 +22,7 @@ class NegativeBinomial2(Truncatable):
     name = "nbinom2"
     support = domains.COUNT
     means = POSITIVE
-    parameters = domains.declare(theta=domains.POSITIVE)
+    parameters = domains.declare(theta=domains.VANISHING)
     quadratic = True
     concave = ("log",)
 

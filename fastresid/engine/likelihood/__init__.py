@@ -1,0 +1,1 @@
+"""The marginal likelihood of groups of records, and its maximum."""

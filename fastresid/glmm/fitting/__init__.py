@@ -1,0 +1,1 @@
+"""The verbs that rest on the likelihood."""

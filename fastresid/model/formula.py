@@ -1,0 +1,233 @@
+"""From an lme4-style formula to a model's terms. Nothing in a formula is ever run as code."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastresid.errors import FastresidError, names
+from fastresid.io.sources import Source
+from fastresid.io.values.columns import Reread, Role, decoded, is_text
+from fastresid.io.values.labels import label_text
+from fastresid.io.values.numbers import as_numbers
+from fastresid.model.terms import FUNCTIONS, computed
+
+MAX_TERMS = 500  # of one part of a formula, once its factors are expanded
+_MAX_LENGTH, _MAX_EXPANDING = 5000, 12  # characters; and the operators that can double the terms
+_NAME = r"\s*(?:`([^`]+)`|([^\W\d][\w.]*|\.[\w.]+))\s*"
+_FACTOR = re.compile(rf"(?:factor|as\.factor|C)\({_NAME}\)")
+_POWER = re.compile(rf"I\({_NAME}(?:\^|\*\*)\s*([1-9])\s*\)")
+_FUNCTION = re.compile(rf"({'|'.join(FUNCTIONS)})\({_NAME}\)")
+_COUNTS = re.compile(rf"cbind\({_NAME},{_NAME}-{_NAME}\)")
+
+
+class _Factor(NamedTuple):
+    """One multiplicand of a formula's term."""
+
+    column: str
+    power: int = 1
+    declared: bool = False  # as having levels, whatever its values look like
+
+
+_Product = tuple[_Factor, ...]  # empty for the intercept
+
+
+class _Bar(NamedTuple):
+    terms: list[_Product]
+    cluster: str
+    correlated: bool
+
+
+def _name(match: re.Match[str], first: int) -> str:
+    return match[first] or match[first + 1]
+
+
+def _factor(text: str, *, is_call: bool) -> _Factor:
+    if not is_call:
+        factor = _Factor(text)
+    elif match := _FACTOR.fullmatch(text):
+        factor = _Factor(_name(match, 1), declared=True)
+    elif match := _POWER.fullmatch(text):
+        factor = _Factor(_name(match, 1), int(match[3]))
+    elif match := _FUNCTION.fullmatch(text):
+        factor = _Factor(f"{match[1]}({_name(match, 2)})")
+    else:
+        raise FastresidError(
+            f"A formula cannot compute {text}. Add it to the records as a column. It can have factor(x), I(x^2), "
+            f"offset(x), and {', '.join(FUNCTIONS)} of a column."
+        )
+    if re.search(r"[:\[\]]", factor.column) or factor.column in ("1", "(Intercept)"):
+        raise FastresidError(f"The column {factor.column!r} would read as another term. Rename it.")
+    return factor
+
+
+def _expanded(text: str) -> list[list[tuple[str, bool]]]:
+    """Each term's multiplicands, with whether each is a call. Terms of lower order come first, as in R."""
+    from formulaic.parser import DefaultFormulaParser
+
+    terms = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE).get_terms(text).root
+    found = [[(f.expr, f.eval_method.value == "python") for f in term.factors if f.expr != "1"] for term in terms]
+    if any(f.eval_method.value == "literal" and f.expr != "1" for term in terms for f in term.factors):
+        raise FastresidError("A formula can hold no number but 0 and 1, and no quoted text.")
+    return sorted(found, key=len)
+
+
+def _products(terms: Iterable[list[tuple[str, bool]]]) -> list[_Product]:
+    return [tuple(_factor(text, is_call=is_call) for text, is_call in term) for term in terms]
+
+
+def _split(text: str) -> tuple[str, str, list[_Bar]]:
+    """The outcome, the fixed part, and the random effects."""
+    from formulaic.parser.algos import tokenize
+
+    tokens, bars, opened, bar, fixed = list(tokenize(text)), list[_Bar](), list[Any](), None, text
+    tildes = [token for token in tokens if token.kind.value == "operator" and token.token.startswith("~")]
+    if len(tildes) != 1 or tildes[0] is tokens[0]:
+        raise FastresidError("A formula needs one outcome and one ~, as in y ~ x + (1 | g).")
+    for before, token in itertools.pairwise(tokens):
+        if token.kind.value == "operator" and token.token.startswith("|"):
+            if len(opened) != 1 or bar or not opened[0][0].token.endswith(("+", "~")):
+                raise FastresidError("Add each random effect in brackets of its own, as in y ~ x + (1 | g).")
+            bar = token
+        elif token.kind.value == "context" and token.token == "(":
+            opened.append((before, token))
+        elif token.kind.value == "context" and token.token == ")" and opened:
+            start, end = opened.pop()[1].source_start, token.source_start + 1
+            if bar and not opened:
+                if not re.match(r"\s*($|[+-])", text[end:]):
+                    raise FastresidError("A random effect can only be added to the other terms, with +.")
+                middle, terms = (
+                    bar.source_start + len(bar.token),
+                    _products(_expanded(text[start + 1 : bar.source_start])),
+                )
+                for cluster in _products(_expanded("0 + " + text[middle : end - 1])):
+                    bars.append(_Bar(terms, ":".join(factor.column for factor in cluster), bar.token == "|"))
+                # An empty set of terms takes its place, at the same length.
+                fixed, bar = fixed[:start] + "(1-1)".ljust(end - start) + fixed[end:], None
+    return text[: tildes[0].source_start], fixed[tildes[0].source_start + 1 :], bars
+
+
+def _outcome(text: str) -> dict[str, str]:
+    terms = _expanded("0 + " + text)
+    (name, is_call), counts = terms[0][0], _COUNTS.fullmatch(terms[0][0][0])
+    if len(terms) == len(terms[0]) == 1 and not is_call:
+        return {"outcome": name}
+    if len(terms) == len(terms[0]) == 1 and counts and _name(counts, 1) == _name(counts, 5):
+        return {"outcome": _name(counts, 1), "trials": _name(counts, 3)}
+    raise FastresidError(f"The outcome must be a column or cbind(y, n - y), not {text.strip()}. Add it as a column.")
+
+
+def _has_levels(column: pa.ChunkedArray) -> bool:
+    """Text does, unless most of it is numbers, among which a word is a slip that binding will name."""
+    if pa.types.is_dictionary(column.type) or pa.types.is_boolean(column.type):
+        return True
+    if not is_text(column.type):
+        return False
+    distinct = pa.chunked_array([column.unique().drop_null()])
+    return np.count_nonzero(~np.isnan(as_numbers(distinct)[0])) <= max(20, len(distinct) / 2)
+
+
+def _sorted_levels(columns: list[pa.ChunkedArray]) -> list[str]:
+    """In a data frame's own order of categories, and otherwise by value, or as a dictionary orders words."""
+    column = pa.chunked_array([chunk for each in columns for chunk in each.chunks], columns[0].type)
+    present = pc.unique(decoded(column))
+    if pa.types.is_dictionary(column.type) and column.num_chunks:
+        listed = column.unify_dictionaries().chunk(0).dictionary
+        return label_text(listed.filter(pc.is_in(listed, present))).to_pylist()  # type: ignore[no-any-return]
+    labels = label_text(present.sort()).to_pylist()
+    return sorted(labels, key=lambda label: (label.casefold(), label.swapcase())) if is_text(column.type) else labels
+
+
+def _levels(source: Source, factors: set[_Factor], others: list[str]) -> dict[str, list[str]]:
+    """Of each column that has them, among the rows that lack no value."""
+    declared = {factor.column for factor in factors if factor.declared}
+    plain = sorted({factor.column for factor in factors if source.has(factor.column) or not computed(factor.column)})
+    inner = [computed(factor.column)[1] for factor in factors if factor.column not in plain]  # type: ignore[index]
+    wanted = dict.fromkeys([*others, *inner, *plain], Role.VALUE) | dict.fromkeys(declared, Role.LABEL)
+    while True:
+        with contextlib.suppress(Reread):
+            found: dict[str, list[pa.ChunkedArray]] | None = None
+            for table in source.tables(wanted):
+                if found is None:
+                    found = {name: [] for name in plain if name in declared or _has_levels(table[name])}
+                absent = (
+                    np.logical_or.reduce([pc.is_null(x, nan_is_null=True).to_numpy() for x in table.columns])
+                    if found
+                    else None
+                )
+                for name, pieces in found.items():
+                    pieces.append(pa.chunked_array([table[name].filter(~absent).unique()]))  # type: ignore[operator]
+            return {name: _sorted_levels(pieces) for name, pieces in (found or {}).items()}
+
+
+def _columns(products: list[_Product], levels: dict[str, list[str]]) -> Iterator[list[str]]:
+    """Each product's terms. A factor drops its first level where the product without it is there, as in R."""
+    spanned, constant = [set(product) for product in products], () in products
+    for product in products:
+        parts = []
+        for factor in product:
+            if factor.column not in levels:
+                parts.append([":".join([factor.column] * factor.power)])
+                continue
+            rest, own = set(product) - {factor}, levels[factor.column]
+            contrasted = any(rest <= other for other in spanned[: spanned.index(set(product))]) if rest else constant
+            if contrasted and len(own) < 2:
+                raise FastresidError(f"{factor.column!r} has one level or none in the usable records. Drop it.")
+            constant |= not rest
+            parts.append([f"{factor.column}[{level}]" for level in own[contrasted:]])
+        if np.prod([len(part) for part in parts], dtype=float) > MAX_TERMS:
+            raise FastresidError(
+                f"{':'.join(factor.column for factor in product)} has over {MAX_TERMS} levels, the limit. "
+                "Make it a random effect, or store it as numbers."
+            )
+        yield [":".join(reversed(term)) or "1" for term in itertools.product(*reversed(parts))]
+
+
+def model_keys(formula: str, source: Source, needed: list[str]) -> dict[str, Any]:
+    """The keys of a model with placeholders for its numbers. Rows that lack a `needed` column give no levels."""
+    from formulaic.errors import FormulaicError
+
+    powers = sum(map(int, re.findall(r"\)\s*(?:\^|\*\*)\s*([0-9]{1,9})", formula)))
+    runs = max(part.count("*") for part in formula.split("+"))
+    if len(formula) > _MAX_LENGTH or max(powers * 2, runs) > _MAX_EXPANDING:
+        raise FastresidError(f"The formula is too long, or expands to over {MAX_TERMS} terms. Shorten it.")
+    try:
+        left, right, bars = _split(formula)
+        keys: dict[str, Any] = _outcome(left)
+        terms = _expanded(right)
+    except (FormulaicError, SyntaxError, RecursionError, IndexError) as error:
+        raise FastresidError(f"Cannot read the formula {formula!r}: {str(error).splitlines()[0]}") from None
+    offsets = [term for term in terms if len(term) == 1 and term[0][1] and term[0][0].startswith("offset(")]
+    if len(offsets) > 1:
+        raise FastresidError("A formula can have one offset. Add them up in a column.")
+    fixed = _products(term for term in terms if term not in offsets)
+    factors = {
+        factor for products in (fixed, *(bar.terms for bar in bars)) for product in products for factor in product
+    }
+    needed = names([*needed, *keys.values(), *(column for bar in bars for column in bar.cluster.split(":"))])
+    for ((text, _),) in offsets:
+        (offset,) = _products(_expanded("0 + " + text[len("offset") :]))[0]
+        keys["offset"] = offset.column
+        factors.add(offset)
+    levels = _levels(source, factors, needed)
+    for factor in factors:
+        if factor.column in levels and (factor.power > 1 or factor.column == keys.get("offset")):
+            raise FastresidError(
+                f"{factor.column!r} must hold numbers, but has levels such as {levels[factor.column][0]!r}."
+            )
+    keys["fixed"] = dict.fromkeys(itertools.chain(*_columns(fixed, levels)), 0.0)
+    keys["random"] = []
+    for bar in bars:
+        # With a double bar, lme4 keeps only the levels of one factor correlated.
+        blocks = list(_columns(bar.terms, levels))
+        for own in [list(itertools.chain(*blocks))] if bar.correlated else blocks:
+            pairs = len(own) * (len(own) - 1) // 2
+            keys["random"].append(
+                {"cluster": bar.cluster, "terms": own, "sd": [1.0] * len(own), "correlation": [0.0] * pairs}
+            )
+    return keys
