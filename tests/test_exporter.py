@@ -152,6 +152,7 @@ REFUSALS = {
     "gamm": "gamm fit. Use gam or bam",
     "gamm_gam": "gamm fit. Use gam or bam",
     "gamm_lme": "gamm fit. Use gam or bam",
+    "gamm_pql": "gamm fit. Use gam or bam",
     "location": "gaulss family is not supported",
     "scale": "scale is not 1 defines no distribution",
     "rho": "residual correlation `rho` is not supported",

@@ -19,7 +19,7 @@ def long(tmp_path_factory):
 
 
 TERMS = {
-    "products": "1 f[2] f[3] x flag[TRUE] f[2]:x f[3]:x flag[FALSE]:w flag[TRUE]:w x:w".split(),
+    "products": ["1", "f[2]", "f[3]", "x", "flag[TRUE]", "f[2]:x", "f[3]:x", "flag[FALSE]:w", "flag[TRUE]:w", "x:w"],
     "cells": [f"f[{f}]:flag[{flag}]" for flag in ("FALSE", "TRUE") for f in (1, 2, 3)],
     "bands": ["1", "band[(1,1.5]]", "band[(1.5,2]]", "quoted[c:\\ d, e]:x", "quoted[plain]:x", 'quoted[say "b"]:x'],
     "numerals": ["1", "dose[0.5]", "dose[1e+05]"],
@@ -91,11 +91,14 @@ def test_an_aliased_column_of_a_gam_is_dropped_as_lm_drops_it(designs, method):
     ],
 )
 def test_a_loop_has_fixed_terms_unless_its_fits_differ_in_them(designs, name, fixed):
-    model, want = fr.load_model(designs / name / "model.toml"), pd.read_csv(designs / "loops.csv").query("name == @name")
+    model, want = (
+        fr.load_model(designs / name / "model.toml"),
+        pd.read_csv(designs / "loops.csv").query("name == @name"),
+    )
     assert model.to_dict()["fixed"] == fixed
     options = {"by": "replicate", "estimates": designs / name / "estimates"}
     got = fr.summarize(designs / name / "records", model, "conditional", **options).to_pandas().sort_values("replicate")
-    assert_allclose(got.rmse**2 * got.n, want.rss, rtol=1e-9)
+    assert_allclose(got.rmse**2 * got.n_records, want.rss, rtol=1e-9)
     assert list(got.df) == list(want.df)
 
 

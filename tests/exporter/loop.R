@@ -83,6 +83,7 @@ refused <- alist(
   gamm = fastresid_export(additive, "no"),
   gamm_gam = fastresid_export(additive$gam, "no"),
   gamm_lme = fastresid_export(additive$lme, "no"),
+  gamm_pql = fastresid_export(mgcv::gamm(y ~ x, list(g = ~1), family = poisson, data = d)$lme, "no"),
   location = fastresid_export(mgcv::gam(list(y ~ x, ~1), mgcv::gaulss(), d), "no"),
   scale = fastresid_export(mgcv::gam(y ~ x, poisson, d, scale = -1), "no"),
   rho = fastresid_export(mgcv::bam(y ~ s(x), data = d, rho = 0.5), "no"),

@@ -87,9 +87,8 @@ tmb_blocks <- function(fit) {
 # A column for each estimated coefficient. Those that `map` ties share one, and those that it fixes have none.
 tmb_design <- function(design, map) {
   if (is.null(map)) return(design)
-  members <- split(seq_along(map), map)
-  tied <- design %*% vapply(members, function(own) as.double(seq_along(map) %in% own), numeric(length(map)))
-  colnames(tied) <- vapply(members, function(own) paste(colnames(design)[own], collapse = "+"), "")
+  tied <- design %*% outer(as.character(map), levels(map), function(own, level) as.double(!is.na(own) & own == level))
+  colnames(tied) <- unname(vapply(split(colnames(design), map), paste, "", collapse = "+"))
   tied
 }
 

@@ -67,9 +67,9 @@ from_nlme <- function(fit) {
       "Remove it, or fit it as a random effect with glmmTMB's ar1(), ou(), cs() or exp()."
     )
   }
-  if (!is.null(fit[["family"]]) || any(vapply(model$reStruct, inherits, NA, c("pdIdnot", "pdTens")))) {
-    refuse_class("gamm")
-  }
+  # The lme inside a gamm has smooths for random effects, or a working response and weights for data.
+  working <- all(c("zz", "invwt") %in% c(all.vars(fit$terms), all.vars(stats::formula(model)$varStruct)))
+  if (working || any(vapply(model$reStruct, inherits, NA, c("pdIdnot", "pdTens")))) refuse_class("gamm")
   lost <- function(...) refuse_lost_data("`data` and keep.data = TRUE")
   beta <- fit$coefficients$fixed
   tryCatch(error = lost, {

@@ -1,6 +1,6 @@
 # ---- The columns of a design matrix as fastresid's terms ----
 
-column_name <- function(x) make.names(safe_name(x))
+column_name <- function(x) make.names(gsub("_.", ".", safe_name(x), fixed = TRUE))
 is_factor <- function(x) is.factor(x) || is.character(x) || is.logical(x)
 
 # `wanted`, with _1, _2 and so on after any name that is taken.
