@@ -98,7 +98,7 @@ def test_a_loop_has_fixed_terms_unless_its_fits_differ_in_them(designs, name, fi
     assert model.to_dict()["fixed"] == fixed
     options = {"by": "replicate", "estimates": designs / name / "estimates"}
     got = fr.summarize(designs / name / "records", model, "conditional", **options).to_pandas().sort_values("replicate")
-    assert_allclose(got.rmse**2 * got.n, want.rss, rtol=1e-9)
+    assert_allclose(got.rmse**2 * got.n_records, want.rss, rtol=1e-9)
     assert list(got.df) == list(want.df)
 
 
