@@ -1,12 +1,15 @@
 """Random effects of many terms, against dense computations on each cluster's own covariance."""
 
+import json
+
 import numpy as np
 import oracle
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from oracle import column
-from scipy import linalg
+from pyarrow import csv
+from scipy import linalg, optimize
 
 import fastresid as fr
 
@@ -182,6 +185,28 @@ def test_supplied_modes_are_used_and_doubted(rho):
 
 
 @slow
+def test_no_zero_is_better_explained_the_other_way():
+    """A zero is either inflated or has a low effect, and each choice is a mode."""
+    model = model_of("poisson", ar1(32, rho=0.5, sd=2), zero_inflation=0.05)
+    data = simulated(model.replace(zero_inflation=0.2), [32] * 6)
+    data |= {"eta": data["eta"] + 2.2, "y": 9 * data["y"]}
+    modes = effects(fr.summarize(data, model, "typical", per_cluster=True), model.random[0])
+    precision = linalg.inv(oracle.covariance(model.random[0]))
+
+    def depth(b, y, eta, z):
+        eta = np.minimum(eta + z @ b, 50)
+        mu = np.exp(eta)
+        zero = np.logaddexp(np.log(0.05), np.log(0.95) - mu)
+        score = np.where(y == 0, -0.95 * mu * np.exp(-mu - zero), y - mu)
+        return b @ precision @ b / 2 - np.where(y == 0, zero, y * eta - mu).sum(), precision @ b - score @ z
+
+    for (rows, z), b in zip(clusters(model, data), modes, strict=True):
+        y, eta, _ = own = data["y"][rows], data["eta"][rows], z
+        for start in (b + z[i] * (to - eta[i] - z[i] @ b) for i in np.flatnonzero(y == 0) for to in (-1, 3)):
+            assert optimize.minimize(depth, start, own, "L-BFGS-B", jac=True).fun > depth(b, *own)[0] - 1e-6
+
+
+@slow
 def test_simulated_clusters_have_the_covariance():
     model = model_of("gaussian", ar1(64), sigma=0.1)
     data = {"g": np.repeat([0, 1], 64), "time": np.arange(128) % 64, "t": np.arange(128), "eta": np.zeros(128)}
@@ -198,6 +223,18 @@ def test_checks_pass_the_true_model_and_flag_a_wrong_one(family):
     table = fr.check(data, model, draws=99, known=True)
     assert np.nanmin(column(table, "p_value")) > 0.005
     assert np.nanmin(column(fr.check(data, model_of(family, ar1(24, sd=0.1)), draws=99, known=True), "p_value")) < 0.03
+
+
+@slow
+def test_a_check_writes_its_report(cli, tmp_path):
+    model = model_of("poisson", ar1(24))
+    csv.write_csv(pa.table(simulated(model, [24] * 40)), tmp_path / "records.csv")
+    (tmp_path / "model.json").write_text(json.dumps(model.to_dict()))
+    done = cli(
+        "check", tmp_path / "records.csv", "--model", tmp_path / "model.json", "--report", tmp_path / "check.html"
+    )
+    assert done.status == 0, done.err
+    assert "time[23]" in (tmp_path / "check.html").read_text()
 
 
 def test_too_many_terms_are_refused():
