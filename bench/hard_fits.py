@@ -1,6 +1,6 @@
-"""How often a fit fails, or ends below lme4's or glmmTMB's, on 2,000 hard replicates. Prints the table of docs/fitting.md.
+"""How often a fit fails, or ends below lme4's or glmmTMB's, on 2,000 hard replicates.
 
-Usage: python bench/hard_fits.py FOLDER. R's fits are kept in the folder, and used again.
+Usage: python bench/hard_fits.py FOLDER. It prints the table of docs/fitting.md. R's fits are kept in the folder, and used again.
 """
 
 import collections
@@ -54,7 +54,9 @@ def compared(design, records, rivals, method):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", fr.FailedGroupsWarning)
-    print("| 200 replicates of | singular | failed | below | Laplace: failed | below | lme4, glmmTMB: failed | below ours |")
+    print(
+        "| 200 replicates of | singular | failed | below | Laplace: failed | below | lme4, glmmTMB: failed | below ours |"
+    )
     print("|---" * 8 + "|")
     for number, (name, design) in enumerate(DESIGNS.items()):
         records = design.records(COUNT, seed=number)

@@ -35,18 +35,30 @@ class Design:
         if self.crossed:
             columns["h"] = rng.integers(0, self.crossed, shape)
             eta += rng.normal(0, 0.5, (count, self.crossed))[replicate, columns["h"]]
-        columns["y"] = 1.0 * {
-            "binomial": lambda: rng.random(shape) < special.expit(eta),
-            "poisson": lambda: rng.poisson(np.exp(eta)),
-            "nbinom2": lambda: rng.poisson(rng.gamma(self.theta, np.exp(eta) / self.theta)),
-            "gaussian": lambda: rng.normal(eta),
-        }[self.family]()
+        columns["y"] = (
+            1.0
+            * {
+                "binomial": lambda: rng.random(shape) < special.expit(eta),
+                "poisson": lambda: rng.poisson(np.exp(eta)),
+                "nbinom2": lambda: rng.poisson(rng.gamma(self.theta, np.exp(eta) / self.theta)),
+                "gaussian": lambda: rng.normal(eta),
+            }[self.family]()
+        )
         return pa.table({name: values.ravel() for name, values in columns.items()})
 
     def in_r(self, records, folder, package, nodes=1, cores=1):
         """The seconds, and a row for each replicate: its log-likelihood and estimates, or NaN."""
         pq.write_table(records, folder / "records.parquet")
-        command = ["Rscript", Path(__file__).with_name("fits.R"), folder, package, self.formula, self.family, nodes, cores]
+        command = [
+            "Rscript",
+            Path(__file__).with_name("fits.R"),
+            folder,
+            package,
+            self.formula,
+            self.family,
+            nodes,
+            cores,
+        ]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return float(done.stdout.split()[-1]), np.loadtxt(folder / f"{package}.csv", delimiter=",", ndmin=2)

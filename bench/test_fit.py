@@ -1,4 +1,4 @@
-"""Fits of many replicates, and of one large data set. Rivals get as many cores, and as many nodes as reach our accuracy."""
+"""Fits of many replicates, and of one large data set. Rivals get as many cores, and nodes for our accuracy."""
 
 import multiprocessing
 import shutil
@@ -48,7 +48,10 @@ def test_replicates(name, size, race, best, note, process, tmp_path):
     assert set(fit.summary["status"].to_pylist()) == {"ok"}
     coefficients = np.column_stack([fit.estimates["b_intercept"], fit.estimates["b_x"]])
     columns = {key: records[key].to_numpy().reshape(count, -1) for key in records.column_names[1:]}
-    tasks = [({key: x[k].astype(str) if key in "gh" else x[k] for key, x in columns.items()}, design, rust_nodes) for k in range(min(count, 200))]
+    tasks = [
+        ({key: x[k].astype(str) if key in "gh" else x[k] for key, x in columns.items()}, design, rust_nodes)
+        for k in range(min(count, 200))
+    ]
     with multiprocessing.get_context("spawn").Pool(CORES) as pool:
         theirs = np.array(pool.map(rust_fit, tasks))
         rivals["glmm"] = best(lambda: pool.map(rust_fit, tasks), 3) * count / len(tasks)
@@ -72,7 +75,13 @@ def test_one_fit(n, size, note, process, tmp_path):
     command = [FASTRESID, "fit", "--formula", Design().formula, "--family", "binomial"]
     process(*command, tmp_path / "all.parquet")  # compiles
     seconds, peak = process(*command, tmp_path / "all.parquet")
-    note({"process seconds": seconds, "peak megabytes": peak, "megabytes": peak - process(*command, tmp_path / "few.parquet")[1]})
+    note(
+        {
+            "process seconds": seconds,
+            "peak megabytes": peak,
+            "megabytes": peak - process(*command, tmp_path / "few.parquet")[1],
+        }
+    )
 
 
 def test_large_crossed(size, race, note, tmp_path):

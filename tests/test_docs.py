@@ -52,6 +52,11 @@ def test_examples_run(page, tmp_path):
                 shell(code)
 
 
+def test_the_architecture_page_shows_a_family_as_it_is():
+    family = ROOT / "fastresid/kernels/families/continuous/gaussian.py"
+    assert family.read_text() in (ROOT / "docs/architecture.md").read_text()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))

@@ -56,6 +56,26 @@ def test_a_smooth_is_part_of_the_fixed_predictor(fits, case):
     assert_allclose(got.marginal_mean, want, atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "tmb_gaussian",
+        "tmb_binomial",
+        "tmb_poisson",
+        "tmb_nbinom2",
+        "tmb_nbinom1",
+        "tmb_gamma",
+        "tmb_beta",
+        "tmb_betabinomial",
+    ],
+)
+def test_a_refit_reaches_the_laplace_likelihood_of_glmmtmb(fits, case):
+    ours = fr.fit(fits / case, method="laplace").summary["loglik"][0].as_py()
+    theirs = pd.read_csv(fits / case / "expected.csv")["loglik"][0]
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
 def test_coefficients_that_map_fixes_or_ties_are_not_counted(fits):
     assert exported(fits, "tmb_mapped")[1].n_fixed == 2
 

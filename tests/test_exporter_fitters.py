@@ -82,3 +82,9 @@ def test_resolved_modes_and_means_match_glmmtmb(families, case):
     assert_allclose(got["conditional_mean"], want["mean"], rtol=1e-6)
     assert len(got) - model.n_parameters == want["df"][0]
     assert_modes_match(families / case, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", [case for case in TMB_FAMILIES if not case.endswith(("varying", "inflated"))])
+def test_a_refit_reaches_the_laplace_likelihood_of_glmmtmb(families, case):
+    theirs = float((families / case / "laplace.txt").read_text()) if exported(families, case) else None
+    assert fr.fit(families / case, method="laplace").summary["loglik"][0].as_py() == pytest.approx(theirs, abs=1e-4)

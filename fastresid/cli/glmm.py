@@ -63,7 +63,8 @@ def residuals(
         list[str] | None,
         Option(
             metavar="K",
-            help="mean, variance, response, pearson, deviance, quantile or log_density.  [default: mean,response,pearson]",
+            help="mean, variance, response, pearson, deviance, quantile or log_density.  "
+            "[default: mean,response,pearson]",
         ),
     ] = None,
     keep: Keep = None,

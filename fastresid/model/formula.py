@@ -132,9 +132,8 @@ def _has_levels(column: pa.ChunkedArray) -> bool:
     return np.count_nonzero(~np.isnan(as_numbers(distinct)[0])) <= max(20, len(distinct) / 2)
 
 
-def _sorted_levels(columns: list[pa.ChunkedArray]) -> list[str]:
+def _sorted_levels(column: pa.ChunkedArray) -> list[str]:
     """In a data frame's own order of categories, and otherwise by value, or as a dictionary orders words."""
-    column = pa.chunked_array([chunk for each in columns for chunk in each.chunks], columns[0].type)
     present = pc.unique(decoded(column))
     if pa.types.is_dictionary(column.type) and column.num_chunks:
         listed = column.unify_dictionaries().chunk(0).dictionary
@@ -143,38 +142,33 @@ def _sorted_levels(columns: list[pa.ChunkedArray]) -> list[str]:
     return sorted(labels, key=lambda label: (label.casefold(), label.swapcase())) if is_text(column.type) else labels
 
 
-def _levels(source: Source, factors: set[_Factor], others: list[str]) -> dict[str, list[str]]:
-    """Of each column that has them, among the rows that lack no value."""
-    declared = {factor.column for factor in factors if factor.declared}
-    plain = sorted({factor.column for factor in factors if source.has(factor.column) or not computed(factor.column)})
-    inner = [computed(factor.column)[1] for factor in factors if factor.column not in plain]  # type: ignore[index]
-    wanted = dict.fromkeys([*others, *inner, *plain], Role.VALUE) | dict.fromkeys(declared, Role.LABEL)
+def _levels(source: Source, factors: set[_Factor], others: list[str]) -> dict[_Factor, list[str]]:
+    """Of each that has them, among the rows that lack no value."""
+    calls = {factor: None if source.has(factor.column) else computed(factor.column) for factor in factors}
+    wanted = dict.fromkeys([*others, *sorted(call[1] if call else f.column for f, call in calls.items())], Role.VALUE)
+    wanted |= {factor.column: Role.LABEL for factor in factors if factor.declared}
     while True:
         with contextlib.suppress(Reread):
-            found: dict[str, list[pa.ChunkedArray]] | None = None
-            for table in source.tables(wanted):
-                if found is None:
-                    found = {name: [] for name in plain if name in declared or _has_levels(table[name])}
-                absent = (
-                    np.logical_or.reduce([pc.is_null(x, nan_is_null=True).to_numpy() for x in table.columns])
-                    if found
-                    else None
-                )
-                for name, pieces in found.items():
-                    pieces.append(pa.chunked_array([table[name].filter(~absent).unique()]))  # type: ignore[operator]
-            return {name: _sorted_levels(pieces) for name, pieces in (found or {}).items()}
+            tables = source.tables(wanted)
+            first = next(tables)
+            found = {f: list[Any]() for f in factors if not calls[f] and (f.declared or _has_levels(first[f.column]))}
+            for table in itertools.chain([first], tables) if found else ():
+                absent = np.logical_or.reduce([pc.is_null(x, nan_is_null=True).to_numpy() for x in table.columns])
+                for factor, pieces in found.items():
+                    pieces.append(table[factor.column].filter(~absent).unique())
+            return {factor: _sorted_levels(pa.chunked_array(pieces)) for factor, pieces in found.items()}
 
 
-def _columns(products: list[_Product], levels: dict[str, list[str]]) -> Iterator[list[str]]:
+def _columns(products: list[_Product], levels: dict[_Factor, list[str]]) -> Iterator[list[str]]:
     """Each product's terms. A factor drops its first level where the product without it is there, as in R."""
     spanned, constant = [set(product) for product in products], () in products
     for product in products:
         parts = []
         for factor in product:
-            if factor.column not in levels:
+            if factor not in levels:
                 parts.append([":".join([factor.column] * factor.power)])
                 continue
-            rest, own = set(product) - {factor}, levels[factor.column]
+            rest, own = set(product) - {factor}, levels[factor]
             contrasted = any(rest <= other for other in spanned[: spanned.index(set(product))]) if rest else constant
             if contrasted and len(own) < 2:
                 raise FastresidError(f"{factor.column!r} has one level or none in the usable records. Drop it.")
@@ -216,10 +210,8 @@ def model_keys(formula: str, source: Source, needed: list[str]) -> dict[str, Any
         factors.add(offset)
     levels = _levels(source, factors, needed)
     for factor in factors:
-        if factor.column in levels and (factor.power > 1 or factor.column == keys.get("offset")):
-            raise FastresidError(
-                f"{factor.column!r} must hold numbers, but has levels such as {levels[factor.column][0]!r}."
-            )
+        if factor in levels and (factor.power > 1 or factor.column == keys.get("offset")):
+            raise FastresidError(f"{factor.column!r} must hold numbers, but has levels such as {levels[factor][0]!r}.")
     keys["fixed"] = dict.fromkeys(itertools.chain(*_columns(fixed, levels)), 0.0)
     keys["random"] = []
     for bar in bars:

@@ -37,6 +37,7 @@ for (name in names(fits)) {
   fastresid_export(both$plain, file.path(name, "plain"))
   writeLines(sprintf("%.17g", logLik(both$plain)), file.path(name, "loglik.txt"))
   fastresid_export(both$mixed, name)
+  writeLines(sprintf("%.17g", -both$mixed$fit$objective), file.path(name, "laplace.txt"))
   write.csv(ranef(both$mixed, condVar = FALSE)$cond$g, file.path(name, "modes-g.csv"))
   mean <- fitted(both$mixed)
   if (startsWith(name, "ordbeta")) { # for which fitted() is the mean of the beta part alone

@@ -53,7 +53,7 @@ store <- function(name) {
   }
   # Four coefficients and two sds, of which df.residual() counts only the sds before glmmTMB 1.1.10.
   df <- if (name == "tmb_reml") nobs(fit) - 6 else df.residual(fit)
-  write.csv(data.frame(mean, pearson, df), file.path(name, "expected.csv"))
+  write.csv(data.frame(mean, pearson, df, loglik = as.vector(logLik(fit))), file.path(name, "expected.csv"))
   if (name == "tmb_reduced") return() # ranef() gives its latent scores
   modes <- if (tmb) ranef(fit, condVar = FALSE)$cond else ranef(fit, condVar = FALSE)
   for (factor in names(modes)) write.csv(modes[[factor]], file.path(name, paste0("modes-", sub(":", "_", factor), ".csv")))

@@ -87,7 +87,7 @@ def _secant(information: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.n
 
 
 class Climb:
-    """`top` is the highest rung. None means that the likelihood comes without its information, which is then measured."""
+    """`top` is the highest rung; or None if the likelihood comes without its information, which is then measured."""
 
     def __init__(
         self, evaluate: Evaluate, axes: np.ndarray, limits: tuple[np.ndarray, np.ndarray], top: int | None
@@ -95,7 +95,7 @@ class Climb:
         self._evaluate, self._axes, self._limits, self._top = evaluate, axes, limits, top
 
     def _at(self, theta: np.ndarray, rungs: np.ndarray, measured: np.ndarray) -> tuple[Likelihood, np.ndarray]:
-        """Along the axes, and whether it is finite. Where there is no information, that of `measured` groups is found."""
+        """Along the axes, and whether it is finite. If it lacks the information, `measured` groups get theirs."""
         back = self._axes.transpose(0, 2, 1)
         value, score, information = self._evaluate(theta, rungs)
         sound = np.isfinite(value) & np.isfinite(score).all(axis=1)

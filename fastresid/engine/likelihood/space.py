@@ -28,7 +28,7 @@ class Root(NamedTuple):
 
 
 class Space:
-    """A positive parameter of the family enters as its logarithm. One that a column of the records gives is not free."""
+    """A family's positive parameter enters as its logarithm. One that a column of the records gives is not free."""
 
     def __init__(self, job: Job) -> None:
         model, entries = job.model, list[tuple[int, int, int]]()

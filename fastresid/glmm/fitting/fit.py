@@ -33,8 +33,8 @@ from fastresid.settings import Settings
 MAX_PARAMETERS = 500
 _LOT = 1 << 17  # records that are fitted side by side, in one thread
 _ENTRIES = 1 << 20  # of their groups' information matrices
-_COLUMNS = ("parameter", "estimate", "std_error", "n_records", "n_missing", "loglik", "n_parameters", "aic")
-_COLUMNS += ("method", "reml", "singular", "status", "converged")  # type: ignore[assignment]
+_COLUMNS = ["parameter", "estimate", "std_error", "n_records", "n_missing", "loglik", "n_parameters", "aic"]
+_COLUMNS += ["method", "reml", "singular", "status", "converged"]
 
 
 def fit(

@@ -33,6 +33,6 @@ def chosen_method(model: GLMM, method: str) -> str:
 def refuse_crowded(batch: Batch, sample: Sample) -> None:
     for group, count in crowded(sample).items() if len(sample.factors) > 1 else ():
         raise FastresidError(
-            f"{batch.name(group) or 'The model'} has {count:,} linked random effects outside its largest factor, and the "
-            f"likelihood allows {MAX_CROSSED:,}. Drop a factor or a slope, or divide the records with `by` (--by)."
+            f"{batch.name(group) or 'The model'} has {count:,} linked random effects outside its largest factor, and "
+            f"the likelihood allows {MAX_CROSSED:,}. Drop a factor or a slope."
         )
