@@ -1,6 +1,7 @@
 """How often a fit fails, or ends below lme4's or glmmTMB's, on 2,000 hard replicates.
 
-Usage: python bench/hard_fits.py FOLDER. It prints the table of docs/fitting.md. R's fits are kept in the folder, and used again.
+Usage: python bench/hard_fits.py FOLDER. It prints the table of docs/fitting.md.
+R's fits are kept in the folder, and used again.
 """
 
 import collections
@@ -54,9 +55,7 @@ def compared(design, records, rivals, method):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", fr.FailedGroupsWarning)
-    print(
-        "| 200 replicates of | singular | failed | below | Laplace: failed | below | lme4, glmmTMB: failed | below ours |"
-    )
+    print("| design | singular | failed | below | Laplace: failed | below | lme4, glmmTMB: failed | below |")
     print("|---" * 8 + "|")
     for number, (name, design) in enumerate(DESIGNS.items()):
         records = design.records(COUNT, seed=number)

@@ -15,7 +15,7 @@ from fastresid.resources import thread_count
 
 FASTRESID = Path(sys.executable).with_name("fastresid")
 CORES = thread_count(None)
-# Each with its replicates, and the nodes on each axis for the Rust package and for lme4, which has Laplace for the rest.
+# Each with its replicates, and the nodes on each axis for the Rust package and for lme4. One node is Laplace.
 CASES = {
     "bernoulli": (Design(), 2000, 15, 15),
     "poisson": (Design("poisson", centre=0.0), 2000, 15, 15),

@@ -188,7 +188,7 @@ def test_each_group_fails_alone_with_its_reason():
     assert np.isnan(numbers(fit).reshape(6, 3)[1:5]).all()
     assert "6 groups: 2 fitted" in repr(fit)
     assert [own == "ok" for own in fr.loglik(fit)["status"].to_pylist()] == [own == "ok" for own in status]
-    with pytest.raises(fr.FastresidError, match="cannot be fitted .separation"):
+    with pytest.raises(fr.FastresidError, match=r"cannot be fitted \(separation"):
         fr.fit(frame[frame["rep"] == 3], FORMULA, "poisson")
 
 

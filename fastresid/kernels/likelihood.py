@@ -98,11 +98,10 @@ class _Tile:
         self.q = len(self.z)
         if free is None:
             return
-        x = self._arranged(x)
         z = [ones if values is None else values for values in self.z]
         self.rows = [[row for _, row, own in free.entries if own == column] for column in range(self.q)]
-        self.covariates = [
-            x,
+        self.covariates: list[Array] = [
+            self._arranged(x),
             *(jnp.stack([z[row] for row in rows]) for rows in self.rows),
             *[ones[None]] * len(self.keys),
         ]
@@ -162,7 +161,7 @@ class _Tile:
             return _Sums(top, mass)
         score = jnp.where(new > 0, self._score(density, eta, u), 0.0)
         second = functools.cache(lambda a, b: self._by_record(density, eta, a, b))
-        scales = [1.0, *map(self._at_strips, u), *[1.0] * len(self.keys)]
+        scales: list[Any] = [1.0, *map(self._at_strips, u), *[1.0] * len(self.keys)]
         kept, weight = self._at_strips(old), self._at_strips(new)
         curvatures = [
             kept * x + jnp.where(weight > 0, weight * scales[a] * scales[b] * second(*map(self._argument, (a, b))), 0.0)

@@ -19,6 +19,7 @@ from fastresid.model.terms import FUNCTIONS, computed
 
 MAX_TERMS = 500  # of one part of a formula, once its factors are expanded
 _MAX_LENGTH, _MAX_EXPANDING = 5000, 12  # characters; and the operators that can double the terms
+_MOST_NUMERALS = 20  # levels that are numbers, among which a word is taken for one more level
 _NAME = r"\s*(?:`([^`]+)`|([^\W\d][\w.]*|\.[\w.]+))\s*"
 _FACTOR = re.compile(rf"(?:factor|as\.factor|C)\({_NAME}\)")
 _POWER = re.compile(rf"I\({_NAME}(?:\^|\*\*)\s*([1-9])\s*\)")
@@ -129,7 +130,7 @@ def _has_levels(column: pa.ChunkedArray) -> bool:
     if not is_text(column.type):
         return False
     distinct = pa.chunked_array([column.unique().drop_null()])
-    return np.count_nonzero(~np.isnan(as_numbers(distinct)[0])) <= max(20, len(distinct) / 2)
+    return int((~np.isnan(as_numbers(distinct)[0])).sum()) <= max(_MOST_NUMERALS, len(distinct) / 2)
 
 
 def _sorted_levels(column: pa.ChunkedArray) -> list[str]:

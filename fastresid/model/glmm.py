@@ -260,6 +260,11 @@ class GLMM(_Description):
         return [] if isinstance(self.fixed, str) else [(parse_term(text), value) for text, value in self.fixed]
 
     @property
+    def terms(self) -> list[str]:
+        """The fixed terms as they are written; empty if a column holds the fixed predictor."""
+        return [] if isinstance(self.fixed, str) else [text for text, _ in self.fixed]
+
+    @property
     def factors(self) -> list[list[RandomEffect]]:
         """The random effects by grouping factor. Blocks on the same clusters, as from lme4's `||`, share one."""
         factors: dict[frozenset[str], list[RandomEffect]] = {}

@@ -113,7 +113,7 @@ def _separations(task: Task, ground: Ground, summit: Summit) -> dict[int, str]:
         level = np.abs(curvature) < _LEVEL * (own * own).sum(axis=1) * ground.records
         moves = np.abs(np.einsum("gij,gj->gi", ground.axes[:, : space.p, : space.p], own))
         for group in np.flatnonzero(drifts & level).tolist():
-            term = task.job.model.fixed[int(np.argmax(moves[group] * ground.sizes[group]))][0]
+            term = task.job.model.terms[int(np.argmax(moves[group] * ground.sizes[group]))]
             reasons.setdefault(
                 group, f"separation: the coefficient of {term!r} grows without limit. Drop or merge that term"
             )

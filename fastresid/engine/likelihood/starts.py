@@ -62,7 +62,7 @@ class Ground:
         self._job, self._space, p = job, space, space.p
         means = survey.fixed / np.maximum(survey.fixed[:, -1:, -1:], 1)
         whitening, dependent = _whitening(means[:, :p, :p])
-        terms = [term for term, _ in job.model.fixed]
+        terms = job.model.terms
         self.dependent = {group: terms[dependent[group]] for group in np.flatnonzero(dependent >= 0).tolist()}
         projected = whitening.transpose(0, 2, 1) @ means[:, :p, p : p + 2]
         self._coefficients = whitening @ projected
@@ -119,9 +119,9 @@ class Ground:
             if not any(isinstance(value, str) for value in numbers):
                 given, usual = covariance_root(*np.split(np.array([numbers]), [q], axis=1))[0], root.matrices(theta)
                 both = np.concatenate([np.broadcast_to(given, usual.shape), usual / 20], axis=2)
-                lower = np.linalg.qr(both.transpose(0, 2, 1), mode="r").transpose(0, 2, 1)
+                lower = np.linalg.qr(both.transpose(0, 2, 1)).R.transpose(0, 2, 1)
                 theta[:, root.places] = lower[:, root.rows, root.columns]
         given_own = [model.distribution_parameters[key] for key in space.free.keys]
-        numbers = space.encoded(np.array([np.nan if isinstance(value, str) else value for value in given_own]))
-        theta[:, space.own] = np.where(np.isnan(numbers), theta[:, space.own], numbers)
+        own = space.encoded(np.array([np.nan if isinstance(value, str) else value for value in given_own]))
+        theta[:, space.own] = np.where(np.isnan(own), theta[:, space.own], own)
         return np.clip(theta, *self.limits())

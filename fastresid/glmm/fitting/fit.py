@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -64,17 +63,10 @@ def fit(
 
     A group that cannot be fitted is named in a warning, with the reason in its `status`. Without `by` it is an error.
     """
-    keys = {"family": family, "link": link, "trials": trials, "weights": weights, "order": order}
-    keys = {key: value for key, value in keys.items() if value is not None} | (
-        {"zero_inflation": True} if zero_inflation else {}
-    )  # type: ignore[dict-item]
+    keys: dict[str, Any] = {"family": family, "link": link, "trials": trials, "weights": weights, "order": order}
+    keys = {key: value for key, value in (keys | {"zero_inflation": zero_inflation}).items() if value}
     records = records.read_all() if isinstance(records, pa.RecordBatchReader) else records  # it is read again later
-    if (
-        isinstance(model, str)
-        and "~" in model
-        and not os.path.isfile(os.path.expanduser(model))
-        and not model.startswith("~/")
-    ):
+    if isinstance(model, str) and "~" in model and not model.lower().endswith((".toml", ".json")):
         if isinstance(records, Fit) or find_export(records):
             records, _, by, _ = resolve_inputs(records, None, by, None, encoding)
         source, start = open_source(records, encoding=encoding, as_records=True), None
@@ -102,8 +94,8 @@ def _refuse_unfittable(job: Job, space: Space, *, reml: bool) -> None:
         raise FastresidError("The model has no parameter to estimate. `loglik` gives its likelihood.")
     if space.size > MAX_PARAMETERS:
         raise FastresidError(
-            f"The model has {space.size:,} parameters, and a fit allows {MAX_PARAMETERS}. Make a factor with many levels "
-            "a random effect, or drop the correlations of a long one."
+            f"The model has {space.size:,} parameters, and a fit allows {MAX_PARAMETERS}. Make a factor with many "
+            "levels a random effect, or drop the correlations of a long one."
         )
 
 

@@ -27,7 +27,7 @@ def from_formula(formula: str, source: Source, by: list[str], keys: dict[str, An
         raise FastresidError(
             f"The formula has the trials in {own['trials']!r}, not {keys['trials']!r}. Give them once."
         )
-    numbers = {key: domain.start(1.0, 1.0) for key, domain in family.parameters.items()}
+    numbers: dict[str, Any] = {key: domain.start(1.0, 1.0) for key, domain in family.parameters.items()}
     return GLMM(**keys | own | numbers | ({"zero_inflation": 0.5} if keys.get("zero_inflation") else {}))
 
 
@@ -60,7 +60,7 @@ def template(model: GLMM, source: Source) -> GLMM:
         for key, value in model.distribution_parameters.items()
     }
     unknown = dict.fromkeys(("n_fixed", "n_parameters", "conditional_only", "zero_inflation"))
-    return model.replace(fixed=dict.fromkeys(dict(model.fixed), 0.0), random=random, **unknown | own)  # type: ignore[arg-type, no-any-return]
+    return model.replace(fixed=dict.fromkeys(model.terms, 0.0), random=random, **unknown | own)
 
 
 def _random_names(space: Space, sd: str, correlation: str, intercept: str) -> Iterator[str]:
@@ -79,7 +79,7 @@ def parameter_names(model: GLMM, space: Space) -> list[str]:
 
 def estimate_columns(model: GLMM, space: Space, taken: Sequence[str]) -> list[str]:
     """As the R exporter names them, and apart from the records' columns."""
-    fixed = [f"b_{term_name(parse_term(term))}" for term in dict(model.fixed)]  # type: ignore[arg-type]
+    fixed = [f"b_{term_name(parse_term(term))}" for term in model.terms]
     random = _random_names(space, "sd_{1}_{0}", "cor_{2}_{0}_{1}", "intercept")
     return _distinct([*fixed, *random, *space.free.keys], taken, fold=True)
 
@@ -100,5 +100,5 @@ def filled(model: GLMM, space: Space, values: Sequence[Value]) -> GLMM:
     for root in space.roots:
         own, q = [values[place] for place in root.places], len(root.effect.terms)
         random.append(root.effect.replace(sd=own[:q], correlation=own[q:]))
-    fixed = dict(zip(dict(model.fixed), values, strict=False))  # type: ignore[arg-type]
-    return model.replace(fixed=fixed, random=random, **dict(zip(space.free.keys, values[space.own], strict=True)))  # type: ignore[no-any-return]
+    fixed = dict(zip(model.terms, values, strict=False))
+    return model.replace(fixed=fixed, random=random, **dict(zip(space.free.keys, values[space.own], strict=True)))
