@@ -89,8 +89,8 @@ class _Sums(NamedTuple):
 class _Tile:
     """A parameter acts through a channel: the predictor, the predictor times a part of u, or a family's parameter."""
 
-    def __init__(self, free: Free | None, scene: Scene, x: tuple[Any, ...]) -> None:
-        self.scene, self.free, self.strips = scene, free, scene.strips
+    def __init__(self, free: Free | None, scene: Scene, x: tuple[Any, ...], *, whole: bool) -> None:
+        self.scene, self.free, self.strips, self.whole = scene, free, scene.strips, whole
         (self.d, self.typical), self.keys = scene.in_strips, free.keys if free else ()
         self.own = [self.d.parameters[key] for key in self.keys]
         self.post = scene.posterior() if scene.factors else None
@@ -125,19 +125,24 @@ class _Tile:
         return _density(self.scene.family, self.scene.link, self.keys, self.d, exp_eta, constant=constant)
 
     def _at_strips(self, values: Array) -> Array:
-        return segments.apart(segments.take(values, self.strips.owners), self.scene.never)
+        return segments.apart(values if self.whole else segments.take(values, self.strips.owners), self.scene.never)
+
+    def _sums(self, values: Array) -> Array:
+        """(..., clusters), from values of shape (..., width, strips) that are 0 in empty slots."""
+        rows = sum((values[..., k, :] for k in range(1, values.shape[-2])), values[..., 0, :])
+        rows = segments.apart(rows, self.scene.never)
+        if self.whole:
+            return rows
+        into = jnp.zeros((*rows.shape[:-1], self.strips.clusters)).at[..., self.strips.owners]
+        return into.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _score(self, density: Density, eta: Array, u: Array) -> Array:
         """Of each cluster, given u."""
         slope = self._by_record(density, eta, 0)
-        of_terms = (
-            self.strips.stacked_sums(jnp.stack([slope if z is None else z * slope for z in self.z])) if self.q else ()
-        )
+        of_terms = self._sums(jnp.stack([slope if z is None else z * slope for z in self.z])) if self.q else ()
         of_root = [of_terms[row] * u[column] for column, rows in enumerate(self.rows) for row in rows]
-        of_own = [self.strips.stacked_sums(self._by_record(density, eta, k + 1)) for k in range(len(self.keys))]
-        return jnp.concatenate(
-            [self.strips.stacked_sums(self.covariates[0] * slope), *(x[None] for x in of_root + of_own)]
-        )
+        of_own = [self._sums(self._by_record(density, eta, k + 1)) for k in range(len(self.keys))]
+        return jnp.concatenate([self._sums(self.covariates[0] * slope), *(x[None] for x in of_root + of_own)])
 
     def empty(self) -> _Sums:
         zero = jnp.zeros(self.strips.clusters)
@@ -152,14 +157,14 @@ class _Tile:
         """With one more node."""
         eta, exp_eta = self.post.predictor([u]) if self.post else self.typical[:2]
         density = self._density(exp_eta, constant=False)
-        height = log_weight + self.strips.stacked_sums(self._by_record(density, eta)) - sum(x * x for x in u) / 2
+        height = log_weight + self._sums(self._by_record(density, eta)) - sum(x * x for x in u) / 2
         rise = jnp.where(height > FLOOR, height - sums.top, -jnp.inf)
         lesser = exp(-jnp.abs(rise))
-        new, old = ordered(rise > 0, 1.0, lesser)
+        new, old = (segments.apart(x, self.scene.never) for x in ordered(rise > 0, 1.0, lesser))
         top, mass = jnp.where(rise > 0, height, sums.top), old * sums.mass + new
         if self.free is None:
             return _Sums(top, mass)
-        score = jnp.where(new > 0, self._score(density, eta, u), 0.0)
+        score = segments.apart(jnp.where(new > 0, self._score(density, eta, u), 0.0), self.scene.never)
         second = functools.cache(lambda a, b: self._by_record(density, eta, a, b))
         scales: list[Any] = [1.0, *map(self._at_strips, u), *[1.0] * len(self.keys)]
         kept, weight = self._at_strips(old), self._at_strips(new)
@@ -179,14 +184,14 @@ class _Tile:
             if a == b and matrices.is_long(len(left)):
                 blocks[a, b] = segments.outer_sums(left, curvature, self.strips.owners, self.strips.clusters)
             else:
-                blocks[a, b] = self.strips.stacked_sums((left * curvature)[:, None] * right)
+                blocks[a, b] = self._sums((left * curvature)[:, None] * right)
             blocks[b, a] = matrices.transpose(blocks[a, b])
         channels = range(len(self.covariates))
         return jnp.concatenate([jnp.concatenate([blocks[a, b] for b in channels], axis=1) for a in channels])
 
     def result(self, sums: _Sums, log_volume: Any) -> Likelihood:
         constant = functools.partial(self._by_record, self._density(None, constant=True), self.typical.eta)
-        value = sums.top + log(sums.mass) + log_volume + self.strips.stacked_sums(constant())
+        value = sums.top + log(sums.mass) + log_volume + self._sums(constant())
         if self.free is None:
             return Likelihood(value)
         share = 1 / sums.mass
@@ -197,13 +202,16 @@ class _Tile:
         ]
         information = score[:, None] * score - sums.square * share - self._complete(curvatures)
         for k in range(len(self.keys)):
-            score = score.at[k - len(self.keys)].add(self.strips.stacked_sums(constant(k + 1)))
+            score = score.at[k - len(self.keys)].add(self._sums(constant(k + 1)))
         return Likelihood(value, score, information)
 
 
-def cluster_likelihoods(free: Free | None, scene: Scene, inputs: Inputs) -> Finished:
-    """A last stage. Without random effects there is one node, and a cluster is any stretch of records."""
-    tile = _Tile(free, scene, inputs.x)
+def cluster_likelihoods(free: Free | None, whole: bool, scene: Scene, inputs: Inputs) -> Finished:
+    """A last stage. If `whole`, each strip is a cluster.
+
+    Without random effects there is one node, and a cluster is any stretch of records.
+    """
+    tile = _Tile(free, scene, inputs.x, whole=whole)
     if tile.post is None:
         return Finished(by_cluster=tile.result(tile.add(tile.empty(), jnp.zeros((0, 1)), 0.0), 0.0))
     axes = matrices.cholesky(matrices.inverse(tile.post.derivatives(scene.u)[1][0]))

@@ -87,7 +87,7 @@ class Sums:
     """
 
     by_record = False
-    sizes: tuple[int, int] | None = None  # of a block and a tile, if the stage needs others than the usual
+    sizes: tuple[int, int, int] | None = None  # as `Layout` takes them, if the stage needs others than the usual
 
     def __init__(self, stage: Stage, inputs: Any, parts: Partition, *, needs_order: bool = False) -> None:
         self.stage, self._inputs, self.parts, self.flags = stage, inputs, parts, list[Any]()

@@ -141,8 +141,10 @@ def _most_clusters(terms: int, size: int) -> int:
     return max(_ENTRIES * size // (terms * terms), 2) if is_long(terms) else size
 
 
-def _usual_room(factors: Sequence[Partition], terms: Sequence[int], size: int) -> tuple[int, Axes]:
+def _usual_room(factors: Sequence[Partition], terms: Sequence[int], size: int, whole: int) -> tuple[int, Axes]:
     """The width of a strip, and the room. Small clusters leave more of their strips empty, and need more places."""
+    if whole:
+        return whole, Axes(size, size // whole, size, (size // whole,))
     mean = factors[0].n / factors[0].count
     others = tuple(size if factor.count * 8 > factor.n else size // 8 for factor in factors[1:])
     width = 1 if mean < 2.5 else WIDTH
@@ -152,10 +154,13 @@ def _usual_room(factors: Sequence[Partition], terms: Sequence[int], size: int) -
 
 
 class Layout:
-    """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`."""
+    """Records sorted by the first factor's clusters. No cluster reaches across two parts of `units`.
+
+    Where there is one factor and no cluster is larger, `whole` may give the strips a width. Each is then a cluster.
+    """
 
     def __init__(
-        self, factors: Sequence[Partition], terms: Sequence[int], units: Partition, size: int, tile: int
+        self, factors: Sequence[Partition], terms: Sequence[int], units: Partition, size: int, tile: int, whole: int = 0
     ) -> None:
         self.factors = [_Arranged.of(factor, units) for factor in factors]
         first, lead = factors[0], self.factors[0]
@@ -165,8 +170,12 @@ class Layout:
         others = zip(factors[1:], self.factors[1:], strict=True)
         self._codes = [factor.codes if arranged.codes is None else arranged.codes for factor, arranged in others]
         tile = tile if units.n * _UNITS_IN_A_TILE <= tile * units.count else size
-        self.width, self.usual = _usual_room(factors, terms, tile)
-        self.size, self._whole, self._tiles = size, _usual_room(factors, terms, size)[1], 1 if tile == size else TILES
+        self.width, self.usual = _usual_room(factors, terms, tile, whole)
+        self.size, self._whole, self._tiles = (
+            size,
+            _usual_room(factors, terms, size, whole)[1],
+            1 if tile == size else TILES,
+        )
 
         starts, strips = bounds_of(sizes), bounds_of((sizes + (self.width - 1)) // self.width)
         edges = [x if lead.unit is None else x[lead.bounds] for x in (starts, strips)]

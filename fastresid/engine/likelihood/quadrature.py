@@ -7,7 +7,7 @@ import numpy as np
 
 from fastresid.engine.device.runtime import CPU_BLOCK
 from fastresid.engine.execution.blocks import Sums, finish, solve
-from fastresid.engine.execution.layout import Block, Layout
+from fastresid.engine.execution.layout import WIDTH, Block, Layout
 from fastresid.engine.execution.modes import highest_modes
 from fastresid.engine.likelihood import rules
 from fastresid.engine.likelihood.sample import Sample, Values
@@ -25,17 +25,25 @@ _SETTLED = 1e-7  # a cluster's log-likelihood is known once a finer rule moves i
 _EXACT = 3  # nodes on each axis that integrate a linear Gaussian model's likelihood, score and information exactly
 
 
+def _size(sample: Sample, free: Free | None) -> int:
+    return len(sample.x) + len(free.entries) + len(free.keys) if free else 0
+
+
 class _Summed(Sums):
-    """Adds the clusters' likelihoods into `count` rows, given the row of each of `parts`."""
+    """Adds the clusters' likelihoods up by row, given the row of each of `parts`."""
 
     def __init__(self, sample: Sample, free: Free | None, rule: rules.Rule, parts: Partition, rows: np.ndarray) -> None:
-        super().__init__(Stage(cluster_likelihoods, (free,)), Inputs(tuple(sample.x), *rule), parts)
-        self._rows, size = rows, len(sample.x) + len(free.entries) + len(free.keys) if free else 0
+        stage = Stage(cluster_likelihoods, (free, bool(sample.whole)))
+        super().__init__(stage, Inputs(tuple(sample.x), *rule), parts)
+        self._rows, size = rows, _size(sample, free)
         if size > _FEW_PARAMETERS:
-            largest = int(self.clusters.sizes.max() if not sample.factors else sample.factors[0].clusters.sizes.max())
-            self.sizes = (1 << max(2 * _TILE * _FEW_PARAMETERS**2 // size**2, 64, largest + 8).bit_length(),) * 2
+            largest = int(self.clusters.sizes.max() if not sample.factors else parts.sizes.max())
+            tile = block = 1 << max(2 * _TILE * _FEW_PARAMETERS**2 // size**2, 64, largest + WIDTH).bit_length()
         elif sample.job.runtime.device.platform == "cpu":
-            self.sizes = (_TILE if sample.n < _TILE // 2 and not sample.job.by else 8 * _TILE, _TILE)
+            tile, block = _TILE, _TILE if sample.n < _TILE // 2 and not sample.job.by else 8 * _TILE
+        else:
+            tile = block = 16 * _TILE
+        self.sizes = block, tile, sample.whole
 
     def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
         assert layout is not None
@@ -86,7 +94,7 @@ def _reaches(found: Any) -> np.ndarray:
 
 def by_group(sample: Sample, values: Values, free: Free | None, rungs: np.ndarray) -> Likelihood:
     """For each row of `values`, on its own rung of the ladder. A group whose rung is negative is left out."""
-    count, size = len(rungs), len(sample.x) + len(free.entries) + len(free.keys) if free else 0
+    count, size = len(rungs), _size(sample, free)
     totals = Likelihood(np.zeros(count), *((np.zeros((count, size)), np.zeros((count, size, size))) if free else ()))
     one_rule = not sample.factors or is_linear_gaussian(sample.job.family, sample.job.link)
     rungs = np.minimum(rungs, 0 if one_rule else top_rung(len(sample.factors[0].z)))[sample.index]

@@ -18,6 +18,7 @@ from fastresid.memory import pooled
 from fastresid.model.covariance import Roots
 
 Columns = Sequence[np.ndarray | None]  # None is a column of ones
+_MANY, _WIDEST = 50_000, 12  # so many records in clusters this small repay a kernel of their own
 _STRETCH = 1 << 14  # records that are stacked at a time
 
 
@@ -52,12 +53,16 @@ class Sample:
     factors: list[Terms]
     groups: Partition
     index: np.ndarray  # of each part of `groups`, its row in `Values`
+    whole: int = 0  # if not 0, the size of the largest cluster, which is then the width of every strip
 
     @staticmethod
     def of(batch: Batch, *, sort: bool = True) -> "Sample":
         """Sorted once, so that no evaluation need sort. Only `lots` and `gram` rely on it."""
         factors = [Terms(factor.clusters, factor.z) for factor in batch.factors]
         sample = Sample(batch.job, batch.data, batch.eta, batch.x, factors, batch.groups, batch.live)
+        if len(factors) == 1 and batch.n >= _MANY:
+            sizes = factors[0].clusters.sizes
+            sample.whole = int(sizes.max()) if sizes.max() <= min(_WIDEST, 2 * sizes.mean()) else 0
         if not sort:
             return sample
         order = factors[sample.lead].clusters.order if factors else None
@@ -81,7 +86,9 @@ class Sample:
 
         groups, kept = self.groups.only(rows)
         factors = [Terms(factor.clusters.only(rows)[0], take(factor.z)) for factor in self.factors]
-        return Sample(self.job, take(self.d), take(self.offset), take(self.x), factors, groups, self.index[kept])
+        return Sample(
+            self.job, take(self.d), take(self.offset), take(self.x), factors, groups, self.index[kept], self.whole
+        )
 
     def where(self, parts: Partition, chosen: np.ndarray) -> "Sample":
         """The records of the chosen parts."""

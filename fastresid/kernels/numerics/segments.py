@@ -61,12 +61,6 @@ class Strips:
         totals = iter(sums(added, self.owners, self.clusters))
         return combined(lambda _: next(totals), lambda x: largest(x, self.owners, self.clusters), tree)
 
-    def stacked_sums(self, values: Array) -> Array:
-        """(..., clusters), from values of shape (..., width, strips) that are 0 in empty slots."""
-        rows = sum((values[..., k, :] for k in range(1, self._width)), values[..., 0, :])
-        into = jnp.zeros((*rows.shape[:-1], self.clusters), rows.dtype).at[..., self.owners]
-        return into.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
-
     def of_records(self, count: int) -> Array:
         """Each record's cluster. Of the windows that cover a record, its own strip's is the last and largest."""
         numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
