@@ -15,11 +15,14 @@ from fastresid.engine.likelihood.space import Space
 from fastresid.engine.likelihood.starts import Ground, Survey
 from fastresid.kernels.families.base import is_linear_gaussian
 from fastresid.kernels.likelihood import Likelihood
+from fastresid.kernels.links import UNIT
 from fastresid.model.glmm import GLMM
 
 _ZERO, _COSTLESS = 2e-3, 1e-6  # a root's entry is 0 if it is this small along its axis, and that changes so little
 _DRIFT = 0.02  # a last step this long, in a parameter or a record's predictor, has no top to end at
 _LEVEL = 1e-6  # nor has one along which the records carry less information than this each
+# In so few records, an sd with so large a standard error may have other summits. These starts look for them.
+_FEW, _VAGUE, _OTHER_SDS, _HIGHER = 5000, 0.25, (0.02, 5.0), 1e-4
 _UNIDENTIFIED = 1e-8, 1e-5  # the information's least eigenvalue, scaled: where it is exact, and where it is measured
 _REASONS = {
     Outcome.NO_START: "not converged: the likelihood is not finite at any start. Check the link",
@@ -82,17 +85,30 @@ def _climb(task: Task, summed: Summed, ground: Ground) -> Climb:
     return Climb(evaluate, ground.axes, ground.limits(), top)
 
 
+def _replace(summit: Summit, other: Summit, groups: np.ndarray) -> None:
+    for old, new in zip(summit, other, strict=True):
+        old[groups] = new[groups]
+
+
 def _summit(task: Task, climb: Climb, ground: Ground, wanted: np.ndarray) -> Summit:
-    """A group that fails from one start tries the next."""
+    """A group that fails from one start tries the next. One whose variances are vague looks for a higher summit."""
     starts = [ground.start(), ground.start(flat=True, sd=0.3)]
     first, *others = starts if task.start is None else [ground.start_at(task.start), *starts]
     summit = climb.run(first, wanted)
     for start in others:
-        if not (again := wanted & np.isin(summit.outcome, (Outcome.NO_START, Outcome.STUCK))).any():
-            break
-        for old, new in zip(summit, retried := climb.run(start, again), strict=True):
-            better = again & (retried.outcome != Outcome.NO_START)
-            old[better] = new[better]
+        if (again := wanted & np.isin(summit.outcome, (Outcome.NO_START, Outcome.STUCK))).any():
+            _replace(summit, other := climb.run(start, again), again & (other.outcome != Outcome.NO_START))
+    places = slice(task.space.p, task.space.own.start)
+    curvatures, vectors = np.linalg.eigh(np.nan_to_num(summit.information))
+    variances = (vectors[:, places] ** 2 / np.abs(curvatures)[:, None]).sum(axis=2)
+    vague = (summit.outcome == Outcome.CONVERGED) & (ground.records < _FEW) & ~(variances < _VAGUE**2).all(axis=1)
+    for sd in _OTHER_SDS if vague.any() else ():
+        start = ground.start(sd=sd)
+        if task.job.family.means == UNIT:  # a wide effect flattens the curve that a rough predictor follows
+            start[:, : task.space.p] *= np.hypot(1, sd / 2)
+        other = climb.run(start, vague)
+        inside = (other.outcome == Outcome.CONVERGED) & ~other.held[:, places].any(axis=1)
+        _replace(summit, other, vague & inside & (other.value > summit.value + _HIGHER))
     return summit
 
 

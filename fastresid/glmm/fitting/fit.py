@@ -17,7 +17,7 @@ from fastresid.engine.device.runtime import Runtime
 from fastresid.engine.likelihood.maximum import Fitted, Part, Task, maximise
 from fastresid.engine.likelihood.sample import Sample
 from fastresid.engine.likelihood.space import Space
-from fastresid.errors import FailedGroupsWarning, FastresidError, names
+from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning, names
 from fastresid.glmm.fitting import templates
 from fastresid.glmm.fitting.methods import chosen_method, is_linear, refuse_crowded, takes_quadrature
 from fastresid.glmm.requests import refuse_clashes
@@ -27,6 +27,7 @@ from fastresid.io.sources import open_source
 from fastresid.io.values.labels import describe
 from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.model.fit import Fit
+from fastresid.model.glmm import GLMM
 from fastresid.settings import Settings
 
 MAX_PARAMETERS = 500
@@ -82,8 +83,9 @@ def fit(
     name, space = chosen_method(job.model, method), Space(job)
     _refuse_unfittable(job, space, reml=reml)
     laplace = reml or name == "laplace" or not takes_quadrature(job.model)
+    count = _count_parameters(space, start)
     totals, fitted = _run(Task(job, space, start, laplace, bool(reml)))
-    return _result(records, job, space, totals, fitted, {"method": name, "reml": bool(reml)})
+    return _result(records, job, space, totals, fitted, _Method(name, bool(reml), count))
 
 
 def _refuse_unfittable(job: Job, space: Space, *, reml: bool) -> None:
@@ -97,6 +99,25 @@ def _refuse_unfittable(job: Job, space: Space, *, reml: bool) -> None:
             f"The model has {space.size:,} parameters, and a fit allows {MAX_PARAMETERS}. Make a factor with many "
             "levels a random effect, or drop the correlations of a long one."
         )
+
+
+def _count_parameters(space: Space, start: GLMM | None) -> int:
+    """With any that an exported fit spent on columns that now stay as they are, such as smooths."""
+    stated = start.n_parameters if start and isinstance(start.n_parameters, float) else 0
+    if 0 < stated < space.size:
+        warnings.warn(
+            f"The model was fitted with {stated:g} parameters, and is now fitted with {space.size}: every coefficient, sd "
+            "and correlation is free. A structure such as ar1 is not kept.",
+            FastresidWarning,
+            stacklevel=3,
+        )
+    return max(space.size, int(stated))
+
+
+class _Method(NamedTuple):
+    name: str
+    reml: bool
+    parameters: int
 
 
 class _Piece(NamedTuple):
@@ -162,24 +183,25 @@ def _run(task: Task) -> tuple[Totals, Fitted]:
     return totals, fitted
 
 
-def _result(records: Any, job: Job, space: Space, totals: Totals, fitted: Fitted, how: dict[str, Any]) -> Fit:
+def _result(records: Any, job: Job, space: Space, totals: Totals, fitted: Fitted, how: _Method) -> Fit:
     labels, ok = totals.labels, fitted.status == OK
     if not job.by and not ok[0]:
         raise FastresidError(f"The model cannot be fitted ({fitted.status[0]}).")
     counts = {key: totals.sums[key] for key in ("n_records", "n_missing")}
-    sizes = {"loglik": fitted.loglik, "n_parameters": np.float64(space.size), "aic": 2 * (space.size - fitted.loglik)}
-    summary = long_table(labels, [counts | sizes | {"method": how["method"]}])
-    summary = summary.append_column("reml", pa.array(np.full(len(ok), how["reml"])))
+    sizes = {"loglik": fitted.loglik, "n_parameters": how.parameters * 1.0, "aic": 2 * (how.parameters - fitted.loglik)}
+    summary = long_table(labels, [counts | sizes | {"method": how.name}])
+    summary = summary.append_column("reml", pa.array(np.full(len(ok), how.reml)))
     summary = summary.append_column("singular", pa.array(fitted.singular, mask=~ok))
     summary = summary.append_column("status", pa.array(fitted.status, pa.string()))
     rows = zip(templates.parameter_names(job.model, space), fitted.estimates.T, fitted.std_errors.T, strict=True)
     parameters = long_table(labels, [{"parameter": name, "estimate": x, "std_error": se} for name, x, se in rows])
     numbers = np.nan_to_num(fitted.estimates)  # a term that does not vary has no correlation, so any will do
+    model = job.model.replace(n_parameters=how.parameters) if how.parameters > space.size else job.model
     if not job.by:
-        return Fit(records, templates.filled(job.model, space, numbers[0].tolist()), [], None, parameters, summary)
+        return Fit(records, templates.filled(model, space, numbers[0].tolist()), [], None, parameters, summary)
     columns = templates.estimate_columns(job.model, space, [*job.source.names, *_COLUMNS])
     estimates = {name: labels[name] for name in job.by} | {"converged": ok, "n_records": summary["n_records"]}
     estimates |= {name: pa.array(x, mask=~ok) for name, x in zip(columns, numbers.T, strict=True)}
     if reasons := failed_groups(summary, job.by):
         warnings.warn(FailedGroupsWarning.of(reasons), stacklevel=3)
-    return Fit(records, templates.filled(job.model, space, columns), job.by, pa.table(estimates), parameters, summary)
+    return Fit(records, templates.filled(model, space, columns), job.by, pa.table(estimates), parameters, summary)

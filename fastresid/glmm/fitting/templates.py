@@ -35,6 +35,8 @@ def with_design(model: GLMM, source: Source) -> GLMM:
     """A model whose fixed part is only a column takes that column as its covariate."""
     if not isinstance(model.fixed, str):
         return model
+    model = model.replace(n_parameters=None)  # the column's own coefficients are not refitted
+    assert isinstance(model.fixed, str)
     values = as_numbers(source.read({model.fixed: Role.NUMBER})[model.fixed])[0]
     if np.fmin.reduce(values, initial=np.inf) == np.fmax.reduce(values, initial=-np.inf):
         return model.replace(fixed={model.fixed: 1.0} if np.nanmax(values) else {"1": 0.0})
