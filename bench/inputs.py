@@ -21,6 +21,20 @@ INVERSE = {
 }
 
 
+def _progeny(rng, first, rate):
+    """All the generations of a branching process, which is a generalised Poisson count."""
+    total, alive, young = first.copy(), np.arange(len(first)), first
+    while len(alive := alive[young > 0]):
+        young = rng.poisson(rate * young[young > 0])
+        total[alive] += young
+    return total
+
+
+def _tweedie(rng, mu, phi, power):
+    parts = rng.poisson(mu ** (2 - power) / (phi * (2 - power)))
+    return rng.gamma(parts * (2 - power) / (power - 1), phi * (power - 1) * mu ** (power - 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     family: str = "binomial"
@@ -73,16 +87,27 @@ class Case:
             n = rng.integers(1, 30, len(mu))
             columns["trials"] = n.astype(np.float64)
         s = keys.get("sigma") or keys.get("theta") or keys.get("alpha") or keys.get("shape") or keys.get("precision")
-        y = {
-            "gaussian": lambda: rng.normal(mu, s),
-            "binomial": lambda: rng.binomial(n, mu),
-            "poisson": lambda: rng.poisson(mu),
-            "nbinom2": lambda: rng.poisson(rng.gamma(s, mu / s)),
-            "nbinom1": lambda: rng.poisson(rng.gamma(mu / s, s)),
-            "gamma": lambda: rng.gamma(s, mu / s),
-            "beta": lambda: rng.beta(mu * s, (1 - mu) * s).clip(1e-12, 1 - 1e-12),
-            "betabinomial": lambda: rng.binomial(n, rng.beta(mu * s, (1 - mu) * s)),
-        }[self.family]()
+        s = s or keys.get("phi")
+        draw = {
+            "gaussian": lambda mu: rng.normal(mu, s),
+            "binomial": lambda mu: rng.binomial(n, mu),
+            "poisson": rng.poisson,
+            "nbinom2": lambda mu: rng.poisson(rng.gamma(s, mu / s)),
+            "nbinom1": lambda mu: rng.poisson(rng.gamma(mu / s, s)),
+            "genpois": lambda mu: _progeny(rng, rng.poisson(mu / s**0.5), 1 - s**-0.5),
+            "gamma": lambda mu: rng.gamma(s, mu / s),
+            "lognormal": lambda mu: rng.lognormal(np.log(mu * mu / np.hypot(mu, s)), np.log1p((s / mu) ** 2) ** 0.5),
+            "tweedie": lambda mu: _tweedie(rng, mu, s, keys["power"]),
+            "t": lambda mu: mu + s * rng.standard_t(keys["df"], len(mu)),
+            "beta": lambda mu: rng.beta(mu * s, (1 - mu) * s).clip(1e-12, 1 - 1e-12),
+            "betabinomial": lambda mu: rng.binomial(n, rng.beta(mu * s, (1 - mu) * s)),
+        }[self.family.removeprefix("truncated_").replace("ordbeta", "beta")]
+        y = draw(mu)
+        while self.family.startswith("truncated_") and len(zeros := np.flatnonzero(y == 0)):
+            y[zeros] = draw(mu[zeros])
+        if self.family == "ordbeta":
+            latent = special.logit(mu) + rng.logistic(size=len(mu))
+            y = np.where(latent < keys["lower_cut"], 0, np.where(latent > keys["upper_cut"], 1, y))
         return y * (rng.random(len(mu)) >= keys.get("zero_inflation", 0))
 
 

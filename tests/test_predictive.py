@@ -19,7 +19,6 @@ CASES += [
     oracle.case(f, {"zero_inflation": 0.3})
     for f in ("poisson", "truncated_nbinom2", "gamma", "beta", "lognormal", "tweedie")
 ]
-CASES += [oracle.case("genpois", {"phi": 0.6})]
 
 
 @pytest.fixture
@@ -79,7 +78,7 @@ def assert_matches(model, data, targets, v, axis):
         assert_allclose(table[f"{target}_quantile_resid"], z, atol=5e-4, rtol=0, err_msg=target)
 
 
-@pytest.mark.parametrize(("family", "keys"), CASES)
+@pytest.mark.parametrize(("family", "keys"), [*CASES, oracle.case("genpois", {"phi": 0.6})])
 def test_quantiles_at_a_known_mean(family, keys, v):
     model = oracle.model_of(family, 1.5, **keys)
     data = oracle.simulated(
@@ -178,6 +177,17 @@ def test_one_term(family, keys, v):
     model = oracle.model_of(family, **keys)
     targets = ALL if family in ("poisson", "gaussian", "binomial") else ALL[1:]
     assert_matches(model, oracle.simulated(model, [1, 2, 7, 40], seed=3), targets, v, np.linspace(-11, 13, 2401))
+
+
+@pytest.mark.slow
+def test_counts_that_become_impossible_at_a_small_mean(v):
+    model = oracle.model_of("genpois", phi=0.6, order="t")
+    data = oracle.simulated(model, [1, 2, 12], seed=3)
+    table = fr.residuals(data, model, ALL[1:], KINDS)
+    for target in ALL[1:]:
+        mean, variance, z = on_grid(model, data, target, v, np.linspace(-7, 7, 1401))
+        assert_allclose([table[f"{target}_mean"], table[f"{target}_variance"]], [mean, variance], rtol=2e-3)
+        assert_allclose(table[f"{target}_quantile_resid"], z, atol=1e-3, rtol=0)
 
 
 def test_large_counts_from_a_badly_fitting_model(v):

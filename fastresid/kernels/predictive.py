@@ -22,6 +22,7 @@ from fastresid.kernels.quantile import scaled_tails, shares_beside, zero_probabi
 COARSE, NARROW = 1, 2
 _UNSEEN = 30.0  # a node this far below the highest, in logarithms, adds nothing to any integral
 _STRICT, _LOOSE = (1e-5, 5e-7), (5e-5, 2e-5)  # on both faults: for moments, and for what only a quantile needs
+_AT_A_KINK = 0.01  # beside a node of no weight: the error may then reach 1e-4, as a kink allows no better
 _DENSITY = (1e-6, 1e-8)  # log densities are added up, and their errors with them
 
 
@@ -95,6 +96,7 @@ class _Grid:
         u = [part + frame.origin[:, i, None] for i, part in enumerate(u)]
         self.prior = sum((along(i, stretch) - u[i] * u[i] / 2 for i in range(q)), frame.log_volume[:, None])
         self.b = apply(frame.root, u)
+        self.subtracts = False  # whether nodes may have been dropped, which leaves a jump
         self.exp_b = exp(jnp.clip(self.b[0], -400, 400)) if integrator.hoist else None
 
     def _mean(self, r: Record) -> tuple[Array, Mean]:
@@ -128,6 +130,8 @@ class _Grid:
                 c = jnp.where((jnp.abs(eta[here]) < 12 + step) & (step * step > c), step * step, c)
             worst = jnp.where(c > worst, c, worst)
         error = jnp.where(worst < 6, worst * (1 / 6), 1.0) ** 7
+        if self.integrator.family.core.fades and not self.subtracts:
+            error = jnp.where(worst > 1e20, _AT_A_KINK, error)
         if not has_one_mode(self.integrator.family, self.integrator.link):
             # Such a node's own weight may have underflowed. Infinity times zero is no number, and so a fault too.
             grave = is_peak & (worst >= 6) & (log_weight[here] + hidden > -_UNSEEN) & (log_weight[here] < -_UNSEEN)
@@ -239,6 +243,8 @@ def predict(
 ) -> dict[str, Array]:
     """Results for each record given `state` and the run so far, or in a `leave_out` lane, `state` less the record."""
     posterior = _posterior(integrator, frame)
+    if isinstance(posterior, _Grid):
+        posterior.subtracts = leave_out is not None
 
     def advance(state: Array, t: Array) -> tuple[Array, dict[str, Array]]:
         record = _record(records, t)

@@ -22,6 +22,7 @@ _TILE = CPU_BLOCK // 32  # a node's many arrays must stay in cache
 _FEW_PARAMETERS = 16  # with more, each cluster's matrices decide the size of a block
 _NEGLIGIBLE = 20.0  # a mode this far below the highest, in logarithms, holds no mass
 _SETTLED = 1e-7  # a cluster's log-likelihood is known once a finer rule moves it less
+_ALL_WIDE = 4  # a posterior that needs this rung may have a kink, which the wide rules close in on faster
 _EXACT = 3  # nodes on each axis that integrate a linear Gaussian model's likelihood, score and information exactly
 
 
@@ -73,7 +74,7 @@ def _add(sample: Sample, values: Values, free: Free | None, rung: int, rows: np.
         last.add_to(totals)
     else:
         (found,), _ = highest_modes(load, [effect], sample.groups, curvature=True)
-        reaches = np.where(found.settled | ~found.converged, 0, _reaches(found))
+        reaches = np.where((found.settled & (rung < _ALL_WIDE)) | ~found.converged, 0, _reaches(found))
         for reach in np.unique(reaches).tolist():
             rule, chosen = rules.wide(terms, nodes, reach) if reach else rules.normal(terms, nodes), reaches == reach
             own = sample.where(clusters, chosen)

@@ -60,6 +60,7 @@ class Family:
     discrete: bool = True
     atoms: tuple[float, ...] = ()  # 0, and perhaps 1, if it has a chance of its own: see `shares`
     has_deviance: bool = True  # `log_ratio` is then minus half the scaled unit deviance
+    fades: bool = False  # an outcome's probability may fall to exactly 0 at some mean, with a kink but no jump
     max_trials: float = math.inf  # for tail probabilities
     # Shortcuts, which a family may leave as they are:
     quadratic: bool = False  # its mean is the inverse link, and its variance a quadratic in that: see `curvature`

@@ -88,6 +88,7 @@ class GeneralisedPoisson(Truncatable):
     means = POSITIVE
     parameters = domains.declare(phi=domains.between(0.05, 1e4).fitted(1.5, 0.05, 1e4))
     has_deviance = False
+    fades = True
 
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:
         shape = _Shape.of(mu, d)

@@ -51,7 +51,7 @@ class Truncated(Family):
 
     def __init__(self, base: Truncatable) -> None:
         self.base, self.name, self.means = base, f"truncated_{base.name}", base.means
-        self.parameters, self.concave = base.parameters, base.concave_if_truncated
+        self.parameters, self.concave, self.fades = base.parameters, base.concave_if_truncated, base.fades
 
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:
         mu = jnp.maximum(mu, jnp.finfo(mu.dtype).tiny ** 0.5)
