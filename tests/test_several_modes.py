@@ -41,6 +41,24 @@ def test_ten_zeros_take_the_highest_mode():
     assert_allclose(fr.residuals(zeros(10, 3.0), model, "conditional")["conditional_mean"], 0.204, atol=5e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sd", "keys", "truth"),
+    [
+        ("lognormal", 1.5, {"sigma": 0.5}, {}),
+        ("lognormal", 2.0, {"sigma": 0.5}, {"sigma": 5.0}),
+        ("lognormal", 0.3, {"sigma": 0.3}, {"sd": 1.5, "sigma": 1.0}),
+        ("t", 3.0, {"sigma": 0.5, "df": 1}, {}),
+    ],
+)
+def test_heavy_tails_and_records_with_two_peaks(family, sd, keys, truth):
+    model = oracle.model_of(family, sd, **keys)
+    data = oracle.simulated(oracle.model_of(family, **{"sd": sd} | keys | truth), [1, 2, 3, 6] * 400, centre=1, slope=1)
+    b, grid = modes(data, model), np.linspace(-9, 9, 901)
+    ours = log_likelihoods(model, data, b[data["g"], None])[:, 0] - b**2 / (2 * sd**2)
+    assert (ours > (log_likelihoods(model, data, grid) - grid**2 / (2 * sd**2)).max(axis=1) - 1e-6).all()
+
+
 def test_a_beta_binomial_cluster_takes_the_highest_mode():
     model = oracle.model_of("betabinomial", 1.0, precision=10)
     data = {"g": [1] * 4, "eta": [-0.89, 3.99, -0.12, -0.21], "y": [9, 0, 6, 7], "n": [50] * 4}

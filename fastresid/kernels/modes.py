@@ -12,14 +12,15 @@ from jax import Array, lax
 from fastresid.kernels import search
 from fastresid.kernels.families.base import has_one_mode, is_linear_gaussian
 from fastresid.kernels.numerics import matrices
-from fastresid.kernels.numerics.elementary import log1p
-from fastresid.kernels.posterior import CanonicalPosterior, Effects, Posterior
+from fastresid.kernels.numerics.elementary import exp, log1p
+from fastresid.kernels.posterior import CanonicalPosterior, Effects, Posterior, near_main_peaks
 
 MAX_STEPS = 300
 _TOLERANCE = 1e-10  # squared length of a last Newton step in posterior sds; taking it leaves an error near 1e-10
-_ROUGH_STEPS, _ROUGH_TOLERANCE = 12, 1e-5  # in float32; the squared length is in prior sds
+_ROUGH_STEPS, _ROUGH_TOLERANCE = 24, 1e-5  # in float32; the squared length is in prior sds
 _WIDEST_ROUGH = 10.0  # under a larger sd, float32 may stop far from the mode
 _SWING = 0.5  # a step is refused if the slope at its end is this share of the first, in the other direction
+_LEAPS = 2  # after so many, each further one shortens all later steps
 _CRAWL = 0.9  # Newton's steps are not shrinking if the next is this share of the last
 _ROUNDING_SLOPE, _ROUNDING_SWING = 1e-5, 1e-3  # so short a step can overshoot only through rounding
 
@@ -33,6 +34,7 @@ class _Climb(NamedTuple):
     slope: Array  # of the log posterior along it
     length: Array  # the multiple of it to try next
     done: Array
+    leaps: Any  # that have passed over a hill and left a long way back; None if the posterior is concave
 
 
 def _next_length(post: Posterior, state: _Climb, fresh: Effects, rise: Array) -> Array:
@@ -40,6 +42,9 @@ def _next_length(post: Posterior, state: _Climb, fresh: Effects, rise: Array) ->
     before, ones = post.dot(state.direction, state.direction), [jnp.ones_like(part) for part in fresh]
     last = jnp.where(state.steps == 0, post.dot(ones, ones), state.length * state.length * before)
     reach = 2 * jnp.sqrt(last / post.dot(fresh, fresh))
+    if state.leaps is not None:  # between heavy tails, steps could leap to and fro for ever
+        longest = jnp.sqrt(post.dot(ones, ones) / post.dot(fresh, fresh)) * exp((_LEAPS - state.leaps) / 2)
+        reach = jnp.where(state.leaps > _LEAPS, jnp.minimum(reach, longest), reach)
     length = jnp.where(post.dot(fresh, state.direction) > _CRAWL * before, 2 * jnp.maximum(state.length, 1.0), 1.0)
     if post.exp_eta is not None and post.family.discrete and post.link.name == "log":
         # Newton overshoots a count from below, by just what turns log(1 + x) into x.
@@ -73,13 +78,15 @@ def _step(post: Posterior, state: _Climb, *, rough: bool) -> _Climb:
         slope=jnp.where(accepted, decrement, state.slope),
         length=jnp.where(state.done, state.length, length),
         done=state.done | converged | at_rounding,
+        leaps=None if state.leaps is None else state.leaps + (accepted & (ahead < 0) & (decrement > 1)),
     )
 
 
 def _climb(post: Posterior, u: Effects, *, give_up: Any = False, rough: bool = False) -> tuple[Effects, Array]:
     """The nearest modes, and which units converged."""
     zero, most = jnp.zeros(post.units, u[0].dtype), _ROUGH_STEPS if rough else MAX_STEPS
-    start = _Climb(jnp.int32(0), u, [jnp.zeros_like(part) for part in u], zero, zero, jnp.full(post.units, give_up))
+    done, leaps = jnp.full(post.units, give_up), None if has_one_mode(post.family, post.link) else zero
+    start = _Climb(jnp.int32(0), u, [jnp.zeros_like(part) for part in u], zero, zero, done, leaps)
     end = lax.while_loop(
         lambda state: (state.steps < most) & ~jnp.all(state.done), functools.partial(_step, post, rough=rough), start
     )
@@ -118,6 +125,7 @@ def _nearest(solver: Solver, post: Posterior, u: Effects, give_up: Array) -> tup
     if len(u) == len(u[0]) == 1 and is_linear_gaussian(post.family, post.link):  # one Newton step is exact
         u = [u[0] + post.newton(*post.derivatives(u), post.real)[0]]
         return u, jnp.isfinite(post.dot(u, u))
+    u = near_main_peaks(post, u)
     if isinstance(post, CanonicalPosterior):
         u = post.guess()
     elif solver.rough:

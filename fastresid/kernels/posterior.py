@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fastresid.kernels.families.base import Data, Family, log_likelihood, weighted
+from fastresid.kernels.families.base import Data, Family, TwoPeaks, log_likelihood, weighted
 from fastresid.kernels.links import Link
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.numerics.elementary import exp, once
@@ -234,6 +234,26 @@ class Posterior:
             jnp.int32(0), [jnp.zeros_like(part) for part in guess], gradient, guess, size, active & (size > 0)
         )
         return lax.while_loop(lambda state: (state.steps < _MAX_SEARCH) & jnp.any(state.going), step, start).solution
+
+
+class _AtPeaks(Posterior):
+    """As if each record's log density were the parabola of its main peak."""
+
+    def __init__(self, post: Posterior, peaks: TwoPeaks) -> None:
+        super().__init__(post.family, post.link, post.d, post.eta, None, post.real, post.factors)
+        self._peaks = peaks
+
+    def scores(self, u: Effects) -> tuple[Array, Array]:
+        precision = segments.apart(jnp.where(self.real, self._peaks.precision, 0.0), self.never)
+        return jnp.where(self.real, precision * (self._peaks.log_mean - self.predictor(u)[0]), 0.0), precision
+
+
+def near_main_peaks(post: Posterior, u: Effects) -> Effects:
+    """A start from which the climb does not settle on the records' second peaks, where they have any."""
+    if post.link.name != "log" or (peaks := post.family.two_peaks(post.d)) is None:
+        return u
+    parabolas, everywhere = _AtPeaks(post, peaks), jnp.ones(post.units, bool)
+    return post.move(u, everywhere * 1.0, parabolas.newton(*parabolas.derivatives(u), everywhere))
 
 
 class _Guess(NamedTuple):

@@ -19,6 +19,8 @@ from fastresid.kernels.posterior import Effects, Posterior
 
 _STRIDE = 0.75  # in the predictor: a link that bends makes no hill narrower than this
 _MAX_STRIDES = 24
+_ORDINARY = 2.0  # a shortfall: a record that fits this well gains nothing from a long move
+_MARGIN = 0.5  # for the error in what a walk reckons to have lost
 _STRAGGLERS = 0.002  # of a block's records: so few cost less to scan than to wait for
 _FIRST_PLACE, _GROWTH = 0.1, 1.25  # of a scan, in posterior sds
 _NUDGES = _GROWTH ** (np.tile([1, -1], 5) / 2.0 ** np.repeat(np.arange(1, 6), 2))  # either way, ever shorter
@@ -56,12 +58,18 @@ class Ray:
         value = -self.post.by_cluster(self.k, self.post.shortfalls(u))[0] - matrices.dot(u[self.k], u[self.k]) / 2
         return jnp.where(value > _LOWEST, value, _LOWEST)
 
-    def pulls(self, distance: Array) -> tuple[Array, Array]:
-        """How steeply the log posterior falls, and how much of that comes from records past their own peak."""
-        u = self.at(distance)
-        own = -self.loading * self.post.scores(u)[0]
-        total, past_peak = self.post.by_cluster(self.k, own, jnp.maximum(own, 0.0))
-        return total + matrices.dot(u[self.k], self.direction), past_peak
+    def pulls(self, distance: Array, shortfalls: Array) -> tuple[Array, Array]:
+        """How steeply the log posterior falls; and the most that its records can gain from here on.
+
+        A record that is past its own peak gains nothing, and no other gains more than it fell short at the start.
+        """
+        post, u = self.post, self.at(distance)
+        own = -self.loading * post.scores(u)[0]
+        hopes = jnp.where(own > 0, 0.0, shortfalls)
+        if not post.link.monotone:  # a record has a second peak on the other side of 0
+            hopes = jnp.where(post.real & (self.loading * (post.eta + post.shift(u)) < 0), jnp.inf, hopes)
+        total, hope = post.by_cluster(self.k, own, hopes)
+        return total + matrices.dot(u[self.k], self.direction), hope
 
     def stride(self, shortfalls: Array) -> Array:
         """The distance over which each record's likelihood keeps its shape."""
@@ -103,26 +111,27 @@ class _Walk(NamedTuple):
     walking: Array  # the clusters that are neither cleared nor in doubt
     doubted: Array
     steepest: Array  # the posterior's steepest fall so far
-    past_peak: Array  # the pull of the records that can only lose from here on
-    lost: Array  # what they have lost so far
+    fall: Array  # and its last
+    lost: Array  # no more than it has fallen in all
 
 
-def _falls_for_good(ray: Ray, stride: Array, shortfall: Array, sizes: Array, stragglers: float) -> Array:
-    """Whether each cluster's posterior falls steadily, until more is lost than its records could ever regain."""
-    post, start = ray.post, ray.u[ray.k]
-    budget = shortfall + matrices.dot(start, start) / 2
+def _falls_for_good(ray: Ray, shortfalls: Array, totals: list[Array], stragglers: float) -> Array:
+    """Whether each cluster's posterior falls steadily, until more is lost than could ever be regained."""
+    post, start, stride, (shortfall, sizes) = ray.post, ray.u[ray.k], ray.stride(shortfalls), totals
     most = _MAX_STRIDES if post.link.bends or (post.family.means == REAL and post.link.monotone) else 3
 
     def advance(walk: _Walk) -> _Walk:
-        distance = (walk.strides + 1).astype(stride.dtype) * stride
-        fall, past_peak = ray.pulls(distance)
+        distance, first = (walk.strides + 1).astype(stride.dtype) * stride, walk.strides == 0
+        fall, hope = ray.pulls(distance, shortfalls)
         # In posterior sds, a normal posterior falls as steeply as the distance is long.
-        steady = jnp.where(walk.strides == 0, (fall > distance / 3) & (fall < 3 * distance), fall > walk.steepest / 2)
-        lost = walk.lost + stride * jnp.sqrt(walk.past_peak * past_peak) if post.link.monotone else walk.lost
+        steady = jnp.where(first, (fall > distance / 3) & (fall < 3 * distance), fall > walk.steepest / 2)
+        lost = walk.lost + stride * jnp.where(first, fall / 3, jnp.sqrt(walk.fall * fall))
         here = start + distance * ray.direction
-        prior = jnp.where(matrices.dot(here, ray.direction) > 0, matrices.dot(here, here) / 2, 0.0)
-        walking, doubted = walk.walking & steady & ~(lost + prior > budget), walk.doubted | (walk.walking & ~steady)
-        return _Walk(walk.strides + 1, walking, doubted, jnp.maximum(fall, walk.steepest), past_peak, lost)
+        prior, outwards = matrices.dot(here, here) / 2, matrices.dot(here, ray.direction) > 0
+        cleared = lost > hope + jnp.where(outwards, 0.0, prior) + _MARGIN
+        cleared |= outwards & (prior > shortfall + matrices.dot(start, start) / 2)
+        walking, doubted = walk.walking & steady & ~cleared, walk.doubted | (walk.walking & ~steady)
+        return _Walk(walk.strides + 1, walking, doubted, jnp.maximum(fall, walk.steepest), fall, lost)
 
     def going(walk: _Walk) -> Array:
         waiting = jnp.where(walk.walking, sizes, 0.0).sum()
@@ -131,6 +140,16 @@ def _falls_for_good(ray: Ray, stride: Array, shortfall: Array, sizes: Array, str
     zero = jnp.zeros_like(stride)
     walk = lax.while_loop(going, advance, _Walk(jnp.int32(0), sizes > 0, zero > 0, zero, zero, zero))
     return ~(walk.walking | walk.doubted)
+
+
+def _second_peaks_tempt(post: Posterior, u: Effects, k: int, shortfalls: Array) -> Array:
+    """The clusters that may gain more, from the prior and from ill-fitting records, than second peaks would cost."""
+    if (peaks := post.family.two_peaks(post.d)) is None:
+        return jnp.zeros(u[k].shape[-1], bool)
+    has_two = post.real & jnp.isfinite(peaks.depth)
+    gains = jnp.where(has_two, shortfalls - peaks.depth, jnp.maximum(shortfalls - _ORDINARY, 0.0))
+    count, gain = post.by_cluster(k, has_two.astype(gains.dtype), segments.apart(gains, post.never))
+    return (count > 0) & (gain + matrices.dot(u[k], u[k]) / 2 > 0)
 
 
 def settled(post: Posterior, u: Effects, shortfalls: Array, *, hurry: bool) -> list[Array]:
@@ -144,9 +163,9 @@ def settled(post: Posterior, u: Effects, shortfalls: Array, *, hurry: bool) -> l
 
         def walk(number: Array, cleared: Array, k: int = k, axes: Array = axes, totals: list[Array] = totals) -> Array:
             ray, stragglers = _ray(post, u, k, axes, number), _STRAGGLERS if hurry else 0.0
-            return cleared & _falls_for_good(ray, ray.stride(shortfalls), totals[0], totals[1], stragglers)
+            return cleared & _falls_for_good(ray, shortfalls, totals, stragglers)
 
-        out.append(lax.fori_loop(0, len(_compass(len(axes))), walk, jnp.ones(u[k].shape[-1], bool)))
+        out.append(lax.fori_loop(0, len(_compass(len(axes))), walk, ~_second_peaks_tempt(post, u, k, shortfalls)))
     return out
 
 

@@ -46,6 +46,12 @@ class Shares(NamedTuple):
     above: Any
 
 
+class TwoPeaks(NamedTuple):
+    log_mean: Array  # at the main peak
+    precision: Array  # of that
+    depth: Array  # no more than the second lies below the ceiling; infinite if there is none
+
+
 class Family:
     """A subclass sets the attributes without a default, and writes the methods that are not implemented."""
 
@@ -141,6 +147,10 @@ class Family:
 
     def width(self, d: Data) -> Any:
         """The change in the mean over which the log density keeps its shape, if the link does not set that."""
+        return None
+
+    def two_peaks(self, d: Data) -> TwoPeaks | None:
+        """If a record's log density can have a second, lower peak in the mean."""
         return None
 
     def at_atom(self, d: Data) -> Array:

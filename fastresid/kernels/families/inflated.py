@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family, Moments, Shares, log_ratio
+from fastresid.kernels.families.base import Data, Family, Moments, Shares, TwoPeaks, log_ratio
 from fastresid.kernels.links import Mean
 from fastresid.kernels.numerics.elementary import exp, log, log1p, log_add
 from fastresid.kernels.numerics.tails import Tail
@@ -105,6 +105,10 @@ class Hurdle(_StructuralZeros):
     def __init__(self, base: Family) -> None:
         super().__init__(base)
         self.support, self.concave = domains.or_zero(base.support), base.concave
+
+    def two_peaks(self, d: Data) -> TwoPeaks | None:
+        own = self.base.two_peaks(self.off_atoms(d))
+        return own and own._replace(precision=jnp.where(d.y == 0, 0.0, own.precision))
 
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return jnp.where(d.y == 0, 0.0, log_ratio(self.base, m, self.off_atoms(d)))

@@ -7,7 +7,7 @@ from jax import Array
 
 from fastresid.kernels.draws import Draws, inside
 from fastresid.kernels.families import domains
-from fastresid.kernels.families.base import Data, Family
+from fastresid.kernels.families.base import Data, Family, TwoPeaks
 from fastresid.kernels.links import POSITIVE, Mean
 from fastresid.kernels.numerics import tails
 from fastresid.kernels.numerics.elementary import exp, log, log1p, reciprocal
@@ -22,6 +22,12 @@ def _on_log_scale(m: Mean, d: Data) -> tuple[Array, Array]:
     """How far log y lies above its mean, and its variance."""
     variance = log1p(_relative_variance(m.mu, d))
     return log(d.y) - m.log_mu + variance / 2, variance
+
+
+def _variance_at_median(d: Data) -> Array:
+    """Of log y, if y is the median."""
+    relative = _relative_variance(d.y, d)
+    return log1p(relative / (0.5 + jnp.sqrt(0.25 + relative)))
 
 
 class Lognormal(Family):
@@ -53,11 +59,15 @@ class Lognormal(Family):
 
     def ceiling(self, d: Data) -> Any:
         """The peak is within 0.1 of the value where y is the median."""
-        relative = _relative_variance(d.y, d)
-        return 0.1 - log(log1p(relative / (0.5 + jnp.sqrt(0.25 + relative)))) / 2
+        return 0.1 - log(_variance_at_median(d)) / 2
+
+    def two_peaks(self, d: Data) -> TwoPeaks:
+        """An outcome far above sigma is also explained by a tiny mean, whose distribution has a long tail."""
+        variance, size = _variance_at_median(d), d.y / d.parameters["sigma"]
+        return TwoPeaks(log(d.y) + variance / 2, 1 / variance, jnp.where(size > 2.5, 3 * log(size), jnp.inf))
 
     def width(self, d: Data) -> Any:
-        return d.parameters["sigma"]
+        return d.parameters["sigma"] / 2
 
     def tail(self, m: Mean, d: Data) -> tails.Tail:
         gap, variance = _on_log_scale(m, d)

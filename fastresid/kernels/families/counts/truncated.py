@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,7 +10,7 @@ from fastresid.kernels.draws import Draws
 from fastresid.kernels.families import domains
 from fastresid.kernels.families.base import Data, Family, Moments, log_ratio, per_weight
 from fastresid.kernels.links import Mean
-from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p
+from fastresid.kernels.numerics.elementary import exp, expm1, log, log1p, once
 from fastresid.kernels.numerics.tails import Tail
 
 _RARE = 1e-8  # where counts above 1 are so rare, the first term of a series gives the variance more digits
@@ -43,6 +44,17 @@ def positive_negative_binomial(size: Any, odds: Any, draws: Draws) -> Array:
     return first + draws.poisson(odds * draws.gamma(jnp.maximum(size * time_left(-size * rate, draws), 1e-300)))
 
 
+@jax.custom_jvp
+def _odds(log_chance: Array) -> Array:
+    """In float32, which only starts a search, without the slow expm1."""
+    if log_chance.dtype == jnp.float64:
+        return once(1 / expm1(-log_chance))
+    return once(1 / jnp.where(log_chance > -0.01, log_chance * (log_chance / 2 - 1), exp(-log_chance) - 1))
+
+
+_odds.defjvps(lambda dx, odds, _: dx * odds * (1 + odds))
+
+
 class Truncated(Family):
     """The inverse link gives the mean of `base`, before its zeros are removed."""
 
@@ -56,7 +68,7 @@ class Truncated(Family):
     def moments(self, mu: Array, comp: Array, d: Data) -> Moments:
         mu = jnp.maximum(mu, jnp.finfo(mu.dtype).tiny ** 0.5)
         whole = self.base.moments(mu, comp, d._replace(weights=None))
-        zero_odds = 1 / expm1(-self.base.log_zero(mu, d))
+        zero_odds = _odds(self.base.log_zero(mu, d))
         mean, spread = whole.mean * (1 + zero_odds), whole.variance / whole.mean - whole.mean * zero_odds
         # E[y (y - 1)] / (2 E[y]), which is the chance of a 2 if that is rare
         two = jnp.maximum((whole.variance - whole.mean) / whole.mean + whole.mean, 0.0) / 2
@@ -65,6 +77,10 @@ class Truncated(Family):
 
     def log_ratio(self, m: Mean, d: Data) -> Array:
         return log_ratio(self.base, m, d) - log(-expm1(self.base.log_zero(m.mu, d)))
+
+    def change(self, m: Mean, dm: Mean, d: Data) -> Array:
+        log_zero, rise = jax.jvp(lambda mu: self.base.log_zero(mu, d), (m.mu,), (dm.mu,))
+        return jax.jvp(lambda m: log_ratio(self.base, m, d), (m,), (dm,))[1] + rise * _odds(log_zero)
 
     def log_constant(self, d: Data) -> Any:
         return self.base.log_constant(d)
