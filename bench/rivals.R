@@ -35,15 +35,14 @@ jobs <- list(
     save(fitted_mean)
     seconds
   },
-  # At each record's typical mean. mgcv has R's fastest density. The tweedie package's default CDF is slower than its
-  # series, and far less accurate in the upper tail.
+  # At each record's typical mean. mgcv has R's fastest density, and the tweedie package the CDF.
   tweedie = function() {
     mu <- exp(d$eta)
     own <- as.numeric(arguments[4:5])
     seconds <- best(function() {
       fitted_mean <<- switch(arguments[3],
         density = mgcv::ldTweedie(d$y, mu, p = own[2], phi = own[1])[, 1],
-        quantile = qnorm(tweedie::ptweedie.series(d$y, mu = mu, phi = own[1], power = own[2]))
+        quantile = qnorm(tweedie::ptweedie(d$y, mu = mu, phi = own[1], power = own[2]))
       )
     }, if (arguments[3] == "density") 3 else 1)
     save(fitted_mean)

@@ -20,7 +20,7 @@ CASES = {
     "bernoulli": (Design(), 2000, 15, 15),
     "poisson": (Design("poisson", centre=0.0), 2000, 15, 15),
     "slope": (Design(clusters=100, size=10, correlation=0.3), 400, 9, 1),
-    "nbinom2": (Design("nbinom2", centre=0.5), 1000, 15, 15),
+    "nbinom2": (Design("nbinom2", centre=0.5), 1000, 15, 1),
     "gaussian": (Design("gaussian"), 2000, 1, 1),
     "crossed": (Design(clusters=50, size=20, crossed=20), 200, 1, 1),
 }

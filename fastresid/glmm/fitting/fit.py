@@ -106,8 +106,8 @@ def _count_parameters(space: Space, start: GLMM | None) -> int:
     stated = start.n_parameters if start and isinstance(start.n_parameters, float) else 0
     if 0 < stated < space.size:
         warnings.warn(
-            f"The model was fitted with {stated:g} parameters, and is now fitted with {space.size}: every coefficient, sd "
-            "and correlation is free. A structure such as ar1 is not kept.",
+            f"The model was fitted with {stated:g} parameters, and is now fitted with {space.size}: every "
+            "coefficient, sd and correlation is free. A structure such as ar1 is not kept.",
             FastresidWarning,
             stacklevel=3,
         )
