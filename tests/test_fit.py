@@ -201,6 +201,25 @@ def test_a_variance_at_zero_is_a_singular_result():
     assert_allclose(numbers(fit, "std_error"), [np.sqrt(1 / 30), np.sqrt(1 / 30 + 1 / 90), np.nan], rtol=1e-4)
 
 
+def test_a_level_of_incomplete_rows_alone_is_left_out():
+    frame = replicates(1).assign(arm=lambda frame: np.where(frame["x"] > 0, "b", "a"))
+    frame.loc[0, ["arm", "y"]] = "c", np.nan
+    fit = fr.fit(frame, "y ~ arm + (1 | g)", "poisson")
+    assert (fit.parameters["parameter"].to_pylist(), summary(fit)["n_missing"]) == (["1", "arm[b]", "sd(1|g)"], 1)
+    assert fr.loglik(fit)["status"].to_pylist() == ["ok"]
+
+
+@slow
+@pytest.mark.parametrize("method", ["auto", "laplace"])
+def test_a_negative_binomial_fitted_to_poisson_counts_ends_at_the_poisson(method):
+    frame = replicates(100)
+    poisson, wider = (fr.fit(frame, FORMULA, f, by="rep", method=method) for f in ("poisson", "nbinom2"))
+    gain = wider.summary["loglik"].to_numpy() - poisson.summary["loglik"].to_numpy()
+    assert gain.min() > -1e-4
+    vast = wider.estimates["theta"].to_numpy() > 1e5
+    assert vast.sum() > 30 and np.all(np.array(wider.summary["singular"])[vast])
+
+
 def test_parameters_that_cannot_be_told_apart_fail():
     data = oracle.simulated(oracle.model_of("gaussian"), [1] * 50)
     with pytest.raises(fr.FastresidError, match="not identified"):
@@ -249,6 +268,8 @@ def test_the_command_writes_a_folder_that_the_others_take(cli, tmp_path):
     assert "sd(1|g)" in done.out and not (folder / "estimates").exists()
     assert cli("loglik", folder).out.split()[:5] == ["n_records", "n_missing", "loglik", "method", "status"]
     assert "also an input" in cli("fit", folder, "-o", folder).err
+    assert cli("summarize", folder, "-o", folder / "summary.parquet").status == 0
+    assert "would be lost" in cli("fit", records, *formula, "-o", folder).err
     assert "would be lost" in cli("fit", records, *formula, "-o", tmp_path).err
 
 

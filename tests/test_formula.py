@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import fastresid as fr
@@ -18,6 +19,8 @@ DATA = pd.DataFrame(
         "a": ["p", "Q", "r", "p", "only with a missing outcome"],
         "b": pd.Categorical(["low", "high", "low", "high", "low"], ["none", "low", "high"]),
         "sick": [True, False, True, True, False],
+        "code": ["01", "02", "03", "01", "01"],
+        "slip": ["1", "2", "10", "?", "1"],
         "g": 1,
         "h": 1,
     }
@@ -39,6 +42,8 @@ def keys(formula):
         ("y~(1|g)", "1"),
         ("y ~ b / a", "1, b[high], b[low]:a[Q], b[high]:a[Q], b[low]:a[r], b[high]:a[r]"),
         ("y ~ factor(k) + sick + k:x", "1, k[10], sick[TRUE], k:x"),
+        ("y ~ b:sick", "1, b[low]:sick[FALSE], b[high]:sick[FALSE], b[low]:sick[TRUE]"),
+        ("y ~ code", "1, code[02], code[03]"),
         ("y ~ (x + sick)^2", "1, x, sick[TRUE], x:sick[TRUE]"),
         ("y ~ I(x^2) + log(`dose mg`) + offset(log(n))", "1, x:x, log(dose mg)"),
     ],
@@ -59,6 +64,11 @@ def test_fixed_terms(formula, terms):
 )
 def test_random_effects(formula, effects):
     assert [(own["cluster"], own["terms"]) for own in keys(formula)["random"]] == effects
+
+
+def test_the_order_of_rows_does_not_choose_the_reference_level():
+    frame = pl.DataFrame({"y": [1, 2], "a": pl.Series(["second", "first"], dtype=pl.Categorical)})
+    assert list(model_keys("y ~ a", open_source(frame), [])["fixed"]) == ["1", "a[second]"]
 
 
 def test_a_computed_offset():
@@ -85,6 +95,14 @@ def test_a_computed_offset():
         ("cbind(y, n) ~ x", "must be a column"),
         ("y ~ poly(x, 2)", "cannot compute poly"),
         ("y ~ print('run')", "cannot compute"),
+        ("y ~ offset(log(x) + log(n))", "cannot compute"),
+        ("y ~ offset(-x)", "cannot compute"),
+        ("y ~ (x - 1) + k", "within brackets"),
+        ("y ~ (0 + x) + k", "within brackets"),
+        ("y ~ x %in% a", "%in%"),
+        ("y ~ (1 | 1)", "a column after the bar"),
+        ("y ~ x + y", "both sides"),
+        ("y ~ slip", "'\\?' among numbers"),
         ("y ~ xx", "Did you mean 'x'"),
         ("y ~ factor(g)", "one level"),
         ("y ~ I(a^2)", "must hold numbers"),

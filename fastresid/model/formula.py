@@ -19,7 +19,6 @@ from fastresid.model.terms import FUNCTIONS, computed
 
 MAX_TERMS = 500  # of one part of a formula, once its factors are expanded
 _MAX_LENGTH, _MAX_EXPANDING = 5000, 12  # characters; and the operators that can double the terms
-_MOST_NUMERALS = 20  # levels that are numbers, among which a word is taken for one more level
 _NAME = r"\s*(?:`([^`]+)`|([^\W\d][\w.]*|\.[\w.]+))\s*"
 _FACTOR = re.compile(rf"(?:factor|as\.factor|C)\({_NAME}\)")
 _POWER = re.compile(rf"I\({_NAME}(?:\^|\*\*)\s*([1-9])\s*\)")
@@ -72,6 +71,10 @@ def _expanded(text: str) -> list[list[tuple[str, bool]]]:
     from formulaic.parser import DefaultFormulaParser
 
     terms = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE).get_terms(text).root
+    if "%in%" in text or re.search(
+        r"\((?!1-1\))[^()]*(-\s*1|(?<![\w.`])0)\s*[)+-]", re.sub(r"`[^`]*`|\w\([^()]*\)", "x", text)
+    ):
+        raise FastresidError("A formula cannot have %in%, nor 0 or - 1 within brackets. Write a / b, or 0 + in front.")
     found = [[(f.expr, f.eval_method.value == "python") for f in term.factors if f.expr != "1"] for term in terms]
     if any(f.eval_method.value == "literal" and f.expr != "1" for term in terms for f in term.factors):
         raise FastresidError("A formula can hold no number but 0 and 1, and no quoted text.")
@@ -107,6 +110,10 @@ def _split(text: str) -> tuple[str, str, list[_Bar]]:
                     _products(_expanded(text[start + 1 : bar.source_start])),
                 )
                 for cluster in _products(_expanded("0 + " + text[middle : end - 1])):
+                    if not (cluster and terms):
+                        raise FastresidError(
+                            f"The random effect {text[start:end]} needs a term, and a column after the bar."
+                        )
                     bars.append(_Bar(terms, ":".join(factor.column for factor in cluster), bar.token == "|"))
                 # An empty set of terms takes its place, at the same length.
                 fixed, bar = fixed[:start] + "(1-1)".ljust(end - start) + fixed[end:], None
@@ -123,24 +130,39 @@ def _outcome(text: str) -> dict[str, str]:
     raise FastresidError(f"The outcome must be a column or cbind(y, n - y), not {text.strip()}. Add it as a column.")
 
 
-def _has_levels(column: pa.ChunkedArray) -> bool:
-    """Text does, unless most of it is numbers, among which a word is a slip that binding will name."""
-    if pa.types.is_dictionary(column.type) or pa.types.is_boolean(column.type):
-        return True
+def _offset(text: str) -> _Factor:
+    inner = text.removeprefix("offset(").removesuffix(")")
+    if match := re.fullmatch(_NAME, inner):
+        return _factor(_name(match, 1), is_call=False)
+    if _FUNCTION.fullmatch(inner):
+        return _factor(inner, is_call=True)
+    raise FastresidError(f"A formula cannot compute {text}, only offset(x) or offset(log(x)). Add it as a column.")
+
+
+def _has_levels(name: str, column: pa.ChunkedArray) -> bool:
+    """Text does. But a few words among numbers may be slips, or marks for missing values."""
     if not is_text(column.type):
-        return False
-    distinct = pa.chunked_array([column.unique().drop_null()])
-    return int((~np.isnan(as_numbers(distinct)[0])).sum()) <= max(_MOST_NUMERALS, len(distinct) / 2)
+        return bool(pa.types.is_dictionary(column.type) or pa.types.is_boolean(column.type))
+    distinct = column.unique().drop_null()
+    is_word = np.isnan(as_numbers(pa.chunked_array([distinct]))[0])
+    if 0 < is_word.sum() < len(distinct) / 2:
+        word = distinct[int(is_word.argmax())].as_py()
+        raise FastresidError(
+            f"Column {name!r} has {word!r} among numbers. Correct or empty it, or write factor({name})."
+        )
+    return True
 
 
 def _sorted_levels(column: pa.ChunkedArray) -> list[str]:
     """In a data frame's own order of categories, and otherwise by value, or as a dictionary orders words."""
     present = pc.unique(decoded(column))
-    if pa.types.is_dictionary(column.type) and column.num_chunks:
+    kind = column.type
+    # Polars, which has unsigned indices, lists unordered categories as it meets them.
+    if pa.types.is_dictionary(kind) and (kind.ordered or pa.types.is_signed_integer(kind.index_type)):
         listed = column.unify_dictionaries().chunk(0).dictionary
         return label_text(listed.filter(pc.is_in(listed, present))).to_pylist()  # type: ignore[no-any-return]
     labels = label_text(present.sort()).to_pylist()
-    return sorted(labels, key=lambda label: (label.casefold(), label.swapcase())) if is_text(column.type) else labels
+    return sorted(labels, key=lambda label: (label.casefold(), label.swapcase())) if is_text(present.type) else labels
 
 
 def _levels(source: Source, factors: set[_Factor], others: list[str]) -> dict[_Factor, list[str]]:
@@ -152,7 +174,11 @@ def _levels(source: Source, factors: set[_Factor], others: list[str]) -> dict[_F
         with contextlib.suppress(Reread):
             tables = source.tables(wanted)
             first = next(tables)
-            found = {f: list[Any]() for f in factors if not calls[f] and (f.declared or _has_levels(first[f.column]))}
+            found = {
+                f: list[Any]()
+                for f in factors
+                if not calls[f] and (f.declared or _has_levels(f.column, first[f.column]))
+            }
             for table in itertools.chain([first], tables) if found else ():
                 absent = np.logical_or.reduce([pc.is_null(x, nan_is_null=True).to_numpy() for x in table.columns])
                 for factor, pieces in found.items():
@@ -164,8 +190,9 @@ def _columns(products: list[_Product], levels: dict[_Factor, list[str]]) -> Iter
     """Each product's terms. A factor drops its first level where the product without it is there, as in R."""
     spanned, constant = [set(product) for product in products], () in products
     for product in products:
-        parts = []
+        parts, cells = [], constant and bool(product)  # every cell of some factors would add up to the constant
         for factor in product:
+            cells &= factor in levels
             if factor not in levels:
                 parts.append([":".join([factor.column] * factor.power)])
                 continue
@@ -173,14 +200,15 @@ def _columns(products: list[_Product], levels: dict[_Factor, list[str]]) -> Iter
             contrasted = any(rest <= other for other in spanned[: spanned.index(set(product))]) if rest else constant
             if contrasted and len(own) < 2:
                 raise FastresidError(f"{factor.column!r} has one level or none in the usable records. Drop it.")
-            constant |= not rest
+            constant, cells = constant or not rest, cells and not contrasted
             parts.append([f"{factor.column}[{level}]" for level in own[contrasted:]])
         if np.prod([len(part) for part in parts], dtype=float) > MAX_TERMS:
             raise FastresidError(
                 f"{':'.join(factor.column for factor in product)} has over {MAX_TERMS} levels, the limit. "
                 "Make it a random effect, or store it as numbers."
             )
-        yield [":".join(reversed(term)) or "1" for term in itertools.product(*reversed(parts))]
+        terms = [":".join(reversed(term)) or "1" for term in itertools.product(*reversed(parts))]
+        yield terms[:-1] if cells else terms
 
 
 def model_keys(formula: str, source: Source, needed: list[str]) -> dict[str, Any]:
@@ -204,9 +232,13 @@ def model_keys(formula: str, source: Source, needed: list[str]) -> dict[str, Any
     factors = {
         factor for products in (fixed, *(bar.terms for bar in bars)) for product in products for factor in product
     }
+    if any(factor.column == keys["outcome"] for factor in factors):
+        raise FastresidError(
+            f"The outcome {keys['outcome']!r} is on both sides of the formula. Remove it from the right."
+        )
     needed = names([*needed, *keys.values(), *(column for bar in bars for column in bar.cluster.split(":"))])
     for ((text, _),) in offsets:
-        (offset,) = _products(_expanded("0 + " + text[len("offset") :]))[0]
+        offset = _offset(text)
         keys["offset"] = offset.column
         factors.add(offset)
     levels = _levels(source, factors, needed)

@@ -104,7 +104,6 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     betas = {term: parameters.per_group(value, "a coefficient", FINITE) for term, value in model.coefficients}
     eta = design.fixed(groups, betas)
     x = [design.values(term, compact=True) for term in betas] if job.design else []
-    design.forbid_uncovered(groups)
     sizes = {"n_fixed": model.n_fixed, "n_parameters": model.n_parameters}
     counts = {key: parameters.per_group(value, key, COUNT) for key, value in sizes.items() if value is not None}
     clusters = {name: cells.labels(name) for name in model.cluster_columns}
@@ -117,6 +116,7 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
     roots = [_block_diagonal([parameters.root(block) for block in blocks]) for blocks in model.factors]
     covariates = {name: read_covariate(cells, name, groups) for name in job.covariates}
     times = read_times(cells, model.order, groups) if job.ordered and model.order else None
+    design.forbid_uncovered(groups)
     if betas and not np.isfinite(eta.sum()):
         overflow = ~np.isfinite(eta) & groups.spread(status == OK)
         cells.faults.append((overflow, lambda _, at: f"The fixed predictor overflows in {at}. Check its coefficients."))
@@ -133,8 +133,7 @@ def _bind(job: Job, cells: Cells, start: int) -> Batch:
         data, eta, x, arrays, times = per_record(lambda values: values[rows], (data, eta, x, arrays, times))
         clusters = {name: column.take(rows) for name, column in clusters.items()}
         covariates = {name: covariate.take(rows) for name, covariate in covariates.items()}
-        if job.lenient:
-            design.forget_levels_outside(rows)
+        design.forget_levels_outside(rows)
         used, live = groups.only(rows)
 
     factors = []

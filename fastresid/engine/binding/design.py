@@ -94,9 +94,9 @@ class Design:
         return values if compact else values.astype(np.float64, copy=False)
 
     def forget_levels_outside(self, rows: np.ndarray) -> None:
-        """A stray label that has failed its own group must not then count against the whole input."""
+        """A label whose records are all left out, or have failed their group, must not count against the input."""
         for column, factor in self._factors.items():
-            used = np.unique(factor.codes[rows])
+            used = np.flatnonzero(np.bincount(factor.codes[rows], minlength=factor.count))
             kept = label_text(self.cells.table[column].take(factor.first[used])).to_pylist()
             self.levels[column] = {k: v for k, v in self.levels[column].items() if v is not None or k in kept}
 
@@ -108,6 +108,7 @@ class Design:
                 codes = self._factors[column].codes
                 bare = ~np.isin(codes, [self._codes.get(Variable(column, level), -1) for level in named])
                 bare &= self.cells.table[column].is_valid().to_numpy()
+                bare &= True if self.cells.missing is None else ~self.cells.missing
                 rows = bare & (codes != groups.spread(groups.max(np.where(bare, codes, -1))))
                 self.cells.faults.append(
                     (rows, functools.partial(lambda words, *_: words, _uncovered(column, lacking)))

@@ -23,6 +23,7 @@ _DRIFT = 0.02  # a last step this long, in a parameter or a record's predictor, 
 _LEVEL = 1e-6  # nor has one along which the records carry less information than this each
 # In so few records, an sd with so large a standard error may have other summits. These starts look for them.
 _FEW, _VAGUE, _OTHER_SDS, _HIGHER = 5000, 0.25, (0.02, 5.0), 1e-4
+_FAR = 9.0  # a family's parameter has run off if its logarithm is this large, and its standard error too
 _UNIDENTIFIED = 1e-8, 1e-5  # the information's least eigenvalue, scaled: where it is exact, and where it is measured
 _REASONS = {
     Outcome.NO_START: "not converged: the likelihood is not finite at any start. Check the link",
@@ -131,7 +132,7 @@ def _separations(task: Task, ground: Ground, summit: Summit) -> dict[int, str]:
         for group in np.flatnonzero(drifts & level).tolist():
             term = task.job.model.terms[int(np.argmax(moves[group] * ground.sizes[group]))]
             reasons.setdefault(
-                group, f"separation: the coefficient of {term!r} grows without limit. Drop or merge that term"
+                group, f"separation: the coefficient of {term!r} grows without limit. Drop a term, or merge levels"
             )
     return reasons
 
@@ -141,7 +142,8 @@ def _on_boundary(space: Space, ground: Ground, summit: Summit) -> tuple[np.ndarr
     along = np.linalg.solve(ground.axes, np.nan_to_num(summit.theta)[:, :, None])[:, :, 0]
     zero = (np.abs(along) < _ZERO) & (along**2 * np.abs(summit.information.diagonal(0, 1, 2)) < _COSTLESS)
     fixed, theta = np.zeros(along.shape, bool), summit.theta.copy()
-    fixed[:, space.own] = (summit.held | (np.abs(summit.step) > _DRIFT))[:, space.own]
+    lost = (np.abs(theta) > _FAR) & (summit.information.diagonal(0, 1, 2) < 1 / _FAR**2)
+    fixed[:, space.own] = (summit.held | (np.abs(summit.step) > _DRIFT) | lost)[:, space.own]
     lacking = fixed.copy()
     for root in space.roots:
         vanished = zero[:, root.places[root.rows == root.columns]]
@@ -184,6 +186,8 @@ def maximise(task: Task, summed: Summed, status: np.ndarray) -> Fitted:
         return Fitted.none(status, space.size)
     summit = _summit(task, _climb(task, summed, ground), ground, status == OK)
     fail(_separations(task, ground, summit))
+    perfect = np.flatnonzero(ground.perfect & (summit.outcome != Outcome.CONVERGED)).tolist()
+    fail(dict.fromkeys(perfect, "not converged: the fixed terms give the outcome exactly, so no variance is left"))
     fail({group: _REASONS[own] for group, own in enumerate(summit.outcome.tolist()) if own in _REASONS})
     theta, fixed, lacking = _on_boundary(space, ground, summit)
     std_errors, identified = _std_errors(task, ground, theta, summit.information, fixed)

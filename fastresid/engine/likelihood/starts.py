@@ -12,6 +12,7 @@ from fastresid.model.covariance import covariance_root
 from fastresid.model.glmm import GLMM
 
 _DEPENDENT = 1e-12  # of a term's sum of squares: if earlier terms leave no more, it adds nothing to them
+_START_WITHIN = 7.0
 _FIRST_SD, _WIDEST_SD = 0.8, 50.0  # of an effect, in units of the predictor
 
 
@@ -67,6 +68,7 @@ class Ground:
         projected = whitening.transpose(0, 2, 1) @ means[:, :p, p : p + 2]
         self._coefficients = whitening @ projected
         scatter = np.maximum(means[:, p, p] - (projected[:, :, 0] ** 2).sum(axis=1), 1e-15 * means[:, p, p] + 1e-300)
+        self.perfect = scatter <= 1e-13 * means[:, p, p] + 1e-300
         self.unit = np.ones(len(means)) if job.link.bends else np.sqrt(scatter)
         self._mean = means[:, -2, -1]
         spread = np.maximum(means[:, -2, -2] - self._mean**2, 1e-15 * self._mean**2 + 1e-300)
@@ -124,4 +126,8 @@ class Ground:
         given_own = [model.distribution_parameters[key] for key in space.free.keys]
         own = space.encoded(np.array([np.nan if isinstance(value, str) else value for value in given_own]))
         theta[:, space.own] = np.where(np.isnan(own), theta[:, space.own], own)
+        low, high = (x[:, space.own] for x in self.limits())
+        # Towards a distant limit the likelihood is too flat to lead back from it.
+        inner = (np.where(np.isfinite(x), np.clip(x, -_START_WITHIN, _START_WITHIN), x) for x in (low, high))
+        theta[:, space.own] = np.clip(theta[:, space.own], *inner)
         return np.clip(theta, *self.limits())

@@ -5,6 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from fastresid.engine.binding.job import Job
 from fastresid.errors import FastresidError
 from fastresid.io.exports import Export
@@ -18,13 +21,22 @@ _ESTIMATES = "estimates/estimates.parquet"
 _FILES = ("summary.parquet", "parameters.parquet", "records.parquet", _ESTIMATES, "model.toml")
 
 
+def _holds_a_fit(folder: Path) -> bool:
+    with contextlib.suppress(OSError, pa.ArrowException):
+        return "aic" in pq.read_schema(folder / _FILES[0]).names
+    return False
+
+
 def check_folder(folder: Path, inputs: list[Path]) -> None:
     """Refuse, before any work, a folder where a fit would replace anything but an earlier fit."""
     if not folder.is_dir() and (folder.exists() or not folder.resolve().parent.is_dir()):
         raise FastresidError(f"Cannot make the folder {folder}: it is a file, or its parent does not exist.")
-    present = [path for path in (*Export(folder).parts, folder / _FILES[0]) if path.exists()]
-    if present and not all((folder / name).exists() for name in _FILES if name != _ESTIMATES):
-        raise FastresidError(f"{present[0]} is not part of an earlier fit, and would be lost. Choose another folder.")
+    held = [path for part in Export(folder).parts for path in (sorted(part.iterdir()) if part.is_dir() else [part])]
+    ours = [folder / name for name in _FILES] if _holds_a_fit(folder) else []
+    for path in (path for path in (*held, folder / _FILES[0]) if path.exists() and path not in ours):
+        raise FastresidError(
+            f"{path} is not part of an earlier fit, and would be lost or misread. Choose another folder."
+        )
     for name in _FILES:
         refuse_replacing(folder / name, inputs)
 

@@ -35,7 +35,13 @@ def divergence(x: Any, mean: Array, log_mean: Array, log_x: Array | None = None)
 @functools.partial(divergence.defjvp, symbolic_zeros=True)
 def _divergence_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, log_mean = jnp.asarray(primals[0], primals[1].dtype), primals[2]
-    slopes = (jnp.where(x > 0, log(x) - log_mean, 0.0), 1.0, -x)
+    slopes: tuple[Any, ...] = (jnp.where(x > 0, log(x) - log_mean, 0.0), 1.0, -x)
+    if not isinstance(tangents[0], SymbolicZero):
+        # Where x and its mean move together, these slopes share their rounding, which then cancels.
+        excess = (x - primals[1]) / primals[1]
+        near = jnp.abs(excess) < 0.2
+        excess = jnp.where(near, excess, 0.0)
+        slopes = tuple(jnp.where(near, *pair) for pair in zip((log1p(excess), -excess, 0.0), slopes, strict=True))
     value = divergence(*primals)
     change = sum(slope * t for slope, t in zip(slopes, tangents, strict=False) if not isinstance(t, SymbolicZero))
     return value, jnp.broadcast_to(change, value.shape)
