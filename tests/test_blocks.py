@@ -66,7 +66,7 @@ def test_a_missing_value_leaves_out_its_record_alone(column):
     data, row = records(RAGGED), 150_001
     expected = means({name: np.delete(values, row) for name, values in data.items()})["conditional"]
     data[column][row] = np.nan
-    got = fr.residuals(data, MODEL, TARGETS, "mean")["conditional_mean"]
+    got = fr.residuals(data, MODEL, TARGETS, ["mean", "response"])["conditional_mean"]
     assert not got[row].is_valid
     assert_allclose(got.drop_null(), expected, rtol=0, atol=1e-9)
 

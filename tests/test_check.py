@@ -81,6 +81,7 @@ def test_level_of_simulate_then_check_in_a_loop_without_by():
     assert stats.kstest(p, stats.chi2(100).cdf).pvalue > 0.001  # shared uniforms would shrink the spread
 
 
+@pytest.mark.slow
 def test_crossed_factors_by_simulation():
     frames = [pd.DataFrame(oracle.simulated(CROSSED, [6] * 12, seed, centre=1)).assign(rep=seed) for seed in range(100)]
     table = fr.check(pd.concat(frames), CROSSED, by="rep", draws=39)
@@ -105,6 +106,7 @@ def maximum_likelihood(frame):
     return dict(zip(("b0", "b1", "s"), optimize.minimize(loss, [0, 0.5, 1], tol=1e-3).x, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "truth", [POISSON, oracle.model_of("nbinom2", 1.0, theta=10)], ids=["correct", "overdispersed"]
 )

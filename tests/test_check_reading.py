@@ -29,6 +29,7 @@ def gamma_records(groups, seed=0):
     return {"rep": g // 25, "g": g, "eta": np.full(len(g), 5.0), "y": rng.gamma(3, (5 + b[g]) / 3)}
 
 
+@pytest.mark.slow
 def test_without_a_sequential_target_the_conditional_one_finds_outliers(tmp_path, cli):
     data = gamma_records(1)
     data["y"][[10, 50]] = 90
@@ -39,10 +40,12 @@ def test_without_a_sequential_target_the_conditional_one_finds_outliers(tmp_path
     assert done.status == 0 and "conditional_quantile_resid" in done.out and "<img" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.slow
 def test_and_holds_its_level():
     assert_level(fr.check(gamma_records(200), GAMMA, by="rep", known=True, draws=39), 200)
 
 
+@pytest.mark.slow
 def test_outliers_that_were_not_counted_are_not_shown_as_none(tmp_path, cli):
     data = oracle.simulated(POISSON, [5] * 10)
     done = cli(*arguments(tmp_path, data | {"eta": data["eta"] + 800}, POISSON), "--report", tmp_path / "a.html")

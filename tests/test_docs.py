@@ -35,6 +35,7 @@ def shell(script):
         subprocess.run(["bash", "-ec", script], check=True, env=os.environ | slurm | {"PATH": path})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     for folder in ("data", "docs", "fastresid/examples"):

@@ -32,6 +32,7 @@ def test_the_command_prints_the_script(cli):
     assert done.out.isascii()  # so that it survives any terminal's encoding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_resolved_modes_and_residuals_match_the_package(fits, case):
     records, model = exported(fits, case)

@@ -82,6 +82,7 @@ def test_both_tails_and_the_variance_over_the_whole_range(link):
         assert_allclose(got, expected, rtol=1e-6, atol=1e-280)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", TAILS)
 def test_many_records_with_one_sd_are_interpolated_as_accurately(link, monkeypatch):
     used, prepared = [], direct._prepared
@@ -141,6 +142,7 @@ def test_moments_of_a_family_that_is_not_quadratic(family):
         )
 
 
+@pytest.mark.slow
 def test_array_functions_under_jit_vmap_and_grad():
     eta, sd = np.array([-2.0, 0.0, 1.0]), 2.0
     slope = [integrate.quad(lambda z, e=e: stats.logistic.pdf(e + sd * z) * stats.norm.pdf(z), -9, 9)[0] for e in eta]

@@ -36,6 +36,7 @@ def test_every_family(family):
     assert_stationary(model, oracle.simulated(model, SIZES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys", "centre"),
     [

@@ -93,6 +93,7 @@ def assert_as_if_alone(verb, model, records, estimates):
     pd.testing.assert_frame_equal(beside, alone, check_dtype=False, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("verb", "fault"), [*itertools.product(VERBS, BREAKS), *itertools.product(["study"], INVALID)])
 def test_every_verb_beside_every_fault(verb, fault):
     assert_as_if_alone(verb, MODEL, *inputs(fault, 0, "in order"))
@@ -112,6 +113,7 @@ def test_any_data_and_arrangement(verb, fault, seed, arrangement, model):
     assert_as_if_alone(verb, MODEL if verb == "held out" else model, *inputs(fault, seed, arrangement))
 
 
+@pytest.mark.slow
 def test_a_neighbour_that_has_no_sequential_target():
     model = fr.GLMM("gamma", "y", {"1": "b0"}, [fr.RandomEffect("g", sd="s")], link="identity", shape=3, order="t")
     records, estimates = inputs("overflow", 0, "in order")

@@ -171,7 +171,17 @@ ALL = ["marginal", "loo", "sequential"]
 
 @pytest.mark.parametrize(
     ("family", "keys"),
-    [*CASES, ("binomial", {"trials": None, "sd": 4.0}), ("poisson", {"sd": 2.0})],
+    [
+        ("poisson", {}),
+        ("poisson", {"sd": 2.0}),
+        ("gaussian", {}),
+        *(
+            pytest.param(*case.values, marks=pytest.mark.slow)
+            for case in CASES
+            if case.values[1] or case.values[0] not in ("poisson", "gaussian")
+        ),
+        pytest.param("binomial", {"trials": None, "sd": 4.0}, marks=pytest.mark.slow),
+    ],
 )
 def test_one_term(family, keys, v):
     model = oracle.model_of(family, **keys)
@@ -202,6 +212,7 @@ def test_a_long_cluster_that_drifts(v):
     assert_matches(model, data, ALL[1:], v, np.linspace(-7, 9, 4001))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "terms", "nodes"), [("poisson", 2, 161), ("gaussian", 2, 121), ("binomial", 3, 41)])
 def test_correlated_terms(family, terms, nodes, v):
     model = oracle.model_of(family, (0.8, 0.5, 0.4)[:terms], ("1", "x", "w")[:terms], [0.4, -0.2, 0.3][: 2 * terms - 3])

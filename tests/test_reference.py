@@ -13,7 +13,14 @@ import fastresid as fr
 CASES = sorted(Path(__file__).with_name("reference").glob("*.json"))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(path, marks=[pytest.mark.slow] * path.stem.endswith(("beta", "nbinom1", "cloglog")))
+        for path in CASES
+    ],
+    ids=lambda path: path.stem,
+)
 def test_matches_r(case):
     stored, records = json.loads(case.read_text()), case.with_suffix(".csv")
     model, want = fr.GLMM(**stored["model"]), pd.read_csv(records)

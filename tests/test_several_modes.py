@@ -59,6 +59,7 @@ def test_heavy_tails_and_records_with_two_peaks(family, sd, keys, truth):
     assert (ours > (log_likelihoods(model, data, grid) - grid**2 / (2 * sd**2)).max(axis=1) - 1e-6).all()
 
 
+@pytest.mark.slow
 def test_a_beta_binomial_cluster_takes_the_highest_mode():
     model = oracle.model_of("betabinomial", 1.0, precision=10)
     data = {"g": [1] * 4, "eta": [-0.89, 3.99, -0.12, -0.21], "y": [9, 0, 6, 7], "n": [50] * 4}
@@ -108,12 +109,14 @@ def test_with_crossed_factors():
     assert_allclose(found[:3], [0, -4.48, 0], atol=1e-2)
 
 
+@pytest.mark.slow
 def test_integrals_cover_a_far_mode(v):  # noqa: F811
     model = oracle.model_of("poisson", 0.3, zero_inflation=0.05)
     assert fr.residuals(zeros(100, 4.0), model, "loo", "mean")["loo_mean"][-1].as_py() == pytest.approx(0.534, abs=5e-4)
     assert_matches(model, zeros(100, 4.0), ["loo", "sequential"], v, np.linspace(-22, 9, 1001))
 
 
+@pytest.mark.slow
 def test_a_mode_that_only_the_earlier_records_have(v):  # noqa: F811
     data = zeros(110, 4.0)
     data["y"][-1] = 55
