@@ -35,6 +35,14 @@ def test_threads_follow_the_option_then_slurm_then_affinity(machine, monkeypatch
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
+def test_old_kernels_are_let_go_before_memory_maps_run_out(monkeypatch):
+    records, model = {"y": [1.0], "eta": [0.0]}, fr.GLMM("poisson", "y", "eta")
+    monkeypatch.setattr(cache, "_compiled", dict.fromkeys("abcd"))
+    monkeypatch.setattr(cache, "_MOST_MAPS", 0)
+    assert fr.residuals(records, model, "typical", "mean")["typical_mean"].to_pylist() == [1.0]
+    assert "a" not in cache._compiled or not os.path.exists("/proc/self/maps")
+
+
 def test_nested_work_keeps_to_the_threads_allowed():
     def nested(_):
         return set(threads.in_chunks(lambda _: threading.get_ident(), 20 * threads.CHUNK))

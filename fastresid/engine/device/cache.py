@@ -6,6 +6,7 @@ leaves the host's settings alone, writes atomically, and treats any entry that i
 
 import contextlib
 import functools
+import gc
 import hashlib
 import inspect
 import os
@@ -29,6 +30,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner",
 }
+_MOST_MAPS = 40_000  # Linux allows 65,530 by default
 _compiled: dict[Any, Any] = {}
 _locks: dict[Any, threading.Lock] = {}
 
@@ -94,6 +96,18 @@ def _store(path: Path, kernel: Any) -> None:
             temporary.write_bytes(hashlib.sha256(entry).digest() + entry)
 
 
+def _make_room() -> None:
+    """Forgets the older half of the kernels if the process nears Linux's limit on memory maps, where XLA would crash.
+
+    Each kernel takes some hundreds of maps. One that is needed again is loaded again.
+    """
+    with contextlib.suppress(OSError):
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
+            for key in list(_compiled)[: len(_compiled) // 2]:
+                _compiled.pop(key, None)
+            gc.collect()
+
+
 def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, device: Any, *, donate: bool) -> Any:
     """`function(*static, *args)` compiled for their shapes, in float64 if that is enabled. It may `donate` args[0]."""
     leaves, tree = jax.tree.flatten(args)
@@ -101,7 +115,8 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
     if kernel := _compiled.get(key):
         return kernel
     with _locks.setdefault(key, threading.Lock()):
-        if key not in _compiled:
+        if not (kernel := _compiled.get(key)):
+            _make_room()
             words = _described((function, *static))
             # One jaxlib serves both CUDA 12 and CUDA 13, which only the platform's version tells apart.
             name = repr((words, *key[2:], device.device_kind, device.client.platform_version, _build()))
@@ -121,4 +136,4 @@ def compiled(function: Callable[..., Any], static: tuple[Any, ...], args: Any, d
                 if path and (device.platform != "cpu" or "custom_call" not in lowered.as_text()):
                     _store(path, kernel)
             _compiled[key] = kernel
-    return _compiled[key]
+    return kernel
