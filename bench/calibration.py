@@ -1,150 +1,133 @@
-"""The level and power of `check`, as Markdown tables. Needs R. Usage: python bench/calibration.py FOLDER
+"""The level and power of `check`, as Markdown tables. Usage: python bench/calibration.py [TABLE]...
 
-FOLDER keeps R's fits, which take most of the time, so that a rerun only repeats the checks.
+The tables are power, known, fitted and dharma. The last needs R.
 """
 
 import subprocess
 import sys
+import tempfile
+import warnings
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import special
 
 import fastresid as fr
 
-KNOWN, FITTED, WITH_DHARMA = 2000, 300, 200  # replicates
-DESIGNS = {  # family, clusters, their size, intercept
-    "Poisson, 200 x 5": ("poisson", 200, 5, 0.0),
-    "Poisson, sparse, 250 x 2": ("poisson", 250, 2, -2.0),
-    "Poisson, mean 150, 12 x 50": ("poisson", 12, 50, 5.0),
-    "Negative binomial, 60 x 10": ("nbinom2", 60, 10, 1.0),
-    "Binomial of 10, 80 x 5": ("binomial", 80, 5, 0.0),
-    "Bernoulli, 250 x 2": ("bernoulli", 250, 2, 0.0),
-    "Bernoulli, sparse, 12 x 50": ("bernoulli", 12, 50, -2.5),
-    "Gaussian, 100 x 2": ("gaussian", 100, 2, 0.0),
-    "Gaussian, 12 x 50": ("gaussian", 12, 50, 0.0),
-    "Poisson, crossed, 20 x 10": ("crossed", 20, 10, 0.5),
+
+class Design(NamedTuple):
+    family: str
+    clusters: int
+    size: int
+    intercept: float = 0.0
+    replicates: int = 1000
+    other: str | None = None  # a second factor, crossed or nested
+
+
+USUAL = Design("poisson", 200, 5, replicates=600)
+DESIGNS = {
+    "Poisson, 200 x 5": Design("poisson", 200, 5),
+    "Poisson, 8 x 5": Design("poisson", 8, 5, 1.0),
+    "Poisson, sparse, 250 x 2": Design("poisson", 250, 2, -2.0),
+    "Poisson, mean 150, 12 x 50": Design("poisson", 12, 50, 5.0),
+    "Poisson, 50,000 x 3": Design("poisson", 50_000, 3, replicates=200),
+    "Negative binomial, 60 x 10": Design("nbinom2", 60, 10, 1.0),
+    "Binomial of 10, 15 x 4": Design("binomial", 15, 4),
+    "Bernoulli, 250 x 4": Design("bernoulli", 250, 4),
+    "Bernoulli, sparse, 12 x 50": Design("bernoulli", 12, 50, -2.5),
+    "Gaussian, 100 x 3": Design("gaussian", 100, 3),
+    "Gaussian, 8 x 4": Design("gaussian", 8, 4),
+    "Poisson, crossed, 20 x 10": Design("poisson", 20, 10, 0.5, 400, "crossed"),
+    "Poisson, nested, 20 x 3 x 3": Design("poisson", 60, 3, 0.5, 400, "nested"),
 }
-FAULTS = {  # our check, DHARMa's test, replicates
-    "none": ("zeros", "testZeroInflation", WITH_DHARMA),
-    "overdispersion": ("dispersion", "testDispersion", 1000),
-    "zero inflation": ("zeros", "testZeroInflation", FITTED),
-    "missing slope": ("slope:x", "testDispersion", WITH_DHARMA),
-    "missing curve": ("trend", "testQuantiles", WITH_DHARMA),
+FAULTS = {  # our check, and DHARMa's test
+    "negative binomial, theta 10": ("dispersion", "testDispersion"),
+    "4% structural zeros": ("zeros", "testZeroInflation"),
+    "random slope of sd 0.2": ("slope", "testDispersion"),
+    "0.07 x²": ("trend", "testQuantiles"),
+    "effects from a gamma(4)": ("effects", None),
+    "effects ±0.9 + N(0, 0.436²)": ("effects", None),
 }
 
 
-def simulate(name, design, replicates, fault=None):
-    family, clusters, size, intercept = design
-    rng, shape = np.random.default_rng(zlib.crc32(f"{name} {replicates}".encode())), (replicates, clusters, size)
-    x = rng.normal(size=shape)
-    eta = intercept + 0.5 * x + rng.normal(size=(*shape[:2], 1))
-    eta += {"missing slope": 0.2 * x * rng.normal(size=(*shape[:2], 1)), "missing curve": 0.07 * x * x}.get(fault, 0)
-    if family == "crossed":
-        eta += rng.normal(0, 0.5, (replicates, 1, size))
-    if family == "gaussian":
+def simulate(name, design):
+    rng, shape = np.random.default_rng(zlib.crc32(name.encode())), (design.replicates, design.clusters, design.size)
+    x, b = rng.normal(size=shape), rng.normal(size=(*shape[:2], 1))
+    if name.startswith("effects"):
+        b = (rng.gamma(4, size=b.shape) - 4) / 2 if "gamma" in name else rng.choice([-0.9, 0.9], b.shape) + 0.436 * b
+    eta = design.intercept + 0.5 * x + b + 0.07 * x * x * ("x²" in name)
+    eta += 0.2 * x * rng.normal(size=b.shape) * ("slope" in name)
+    replicate, g, t = np.indices(shape)
+    h = t if design.other == "crossed" else g // 3
+    if design.other:
+        eta += rng.normal(0, 0.5, (shape[0], h.max() + 1))[replicate, h]
+    if design.family == "gaussian":
         y = rng.normal(eta)
-    elif family in ("binomial", "bernoulli"):
-        y = rng.binomial(10 if family == "binomial" else 1, special.expit(eta))
+    elif design.family in ("binomial", "bernoulli"):
+        y = rng.binomial(10 if design.family == "binomial" else 1, special.expit(eta))
     else:
-        theta = 2 if family == "nbinom2" else 10 if fault == "overdispersion" else None
+        theta = 2 if design.family == "nbinom2" else 10 if "theta" in name else None
         y = rng.poisson(np.exp(eta) * (rng.gamma(theta, 1 / theta, shape) if theta else 1))
-        y *= rng.random(shape) >= 0.04 * (fault == "zero inflation")
-    replicate, g, t = np.indices(shape).reshape(3, -1)
-    frame = pd.DataFrame({"replicate": replicate, "g": g, "t": t, "x": x.ravel(), "y": y.ravel() * 1.0, "trials": 10.0})
-    return frame.assign(h=t) if family == "crossed" else frame
+        y *= rng.random(shape) >= 0.04 * ("zeros" in name)
+    columns = {"replicate": replicate, "g": g, "h": h, "t": t, "x": x, "y": y * 1.0}
+    return pd.DataFrame({key: values.ravel() for key, values in columns.items()}).assign(trials=10.0)
 
 
-def model_of(family):
-    random = [fr.RandomEffect("g", sd="sd"), *[fr.RandomEffect("h", sd="sd_h")] * (family == "crossed")]
-    keys = {"gaussian": {"sigma": "scale"}, "nbinom2": {"theta": "scale"}, "binomial": {"trials": "trials"}}.get(
-        family, {}
-    )
-    name = {"bernoulli": "binomial", "crossed": "poisson"}.get(family, family)
-    return fr.GLMM(name, "y", {"1": "b0", "x": "b1"}, random, order="t", **keys)
+def true_model(design):
+    random = [fr.RandomEffect("g", sd=1), *[fr.RandomEffect("h", sd=0.5)] * bool(design.other)]
+    keys = {"gaussian": {"sigma": 1}, "nbinom2": {"theta": 2}, "binomial": {"trials": "trials"}}.get(design.family, {})
+    family = "binomial" if design.family == "bernoulli" else design.family
+    return fr.GLMM(family, "y", {"1": design.intercept, "x": 0.5}, random, order="t", **keys)
 
 
-def negative_binomial_ml(frame, size):
-    """On a dense grid, since lme4's quadrature does not estimate theta."""
-    y, x = (frame[name].to_numpy().reshape(-1, size, 1) for name in ("y", "x"))
-    u = np.linspace(-5, 5, 67)
-
-    def loss(p):
-        eta, theta = p[0] + p[1] * x + p[2] * u, np.exp(p[3])
-        own = (y * eta - (y + theta) * np.log(theta + np.exp(eta))).sum(axis=1) - u * u / 2
-        constant = special.gammaln(y + theta) - special.gammaln(theta) + theta * p[3]
-        return -special.logsumexp(own, axis=1).sum() - constant.sum()
-
-    b0, b1, sd, log_theta = optimize.minimize(loss, [1, 0.5, 1, 0.7], tol=1e-3).x
-    return {"replicate": frame["replicate"].iloc[0], "b0": b0, "b1": b1, "sd": abs(sd), "scale": np.exp(log_theta)}
+def checked(name, design, *, known=False):
+    """Unless they are known, the estimates that are supplied are Laplace's."""
+    frame, model, options = simulate(name, design), true_model(design), {"covariates": "x", "draws": 250}
+    if known:
+        return fr.check(frame, model, by="replicate", known=True, **options).to_pandas()
+    with warnings.catch_warnings(action="ignore", category=fr.FailedGroupsWarning):
+        return fr.check(fr.fit(frame, model, by="replicate", method="laplace"), **options).to_pandas()
 
 
-def fits(folder, frame, design, method, *dharma):
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (path := folder / f"{method}.csv").exists():
-        if (design[0], method) == ("nbinom2", "ml"):
-            pd.DataFrame([negative_binomial_ml(part, design[2]) for _, part in frame.groupby("replicate")]).to_csv(path)
-        else:
-            frame.to_parquet(folder / "records.parquet")
-            family = "poisson" if design[0] == "crossed" else design[0]
-            subprocess.run(
-                ["Rscript", Path(__file__).with_suffix(".R"), folder, family, method, *map(str, dharma)], check=True
-            )
-    return pd.read_csv(path)
-
-
-def rates(frame, family, estimates, **options):
-    table = fr.check(frame, model_of(family), by="replicate", estimates=estimates, covariates="x", draws=99, **options)
-    rows = table.to_pandas().query("check != 'trend:x'")
-    assert rows["status"].str.match("ok|skipped").all(), rows["status"].unique()
+def rates(rows):
+    """Percent flagged. Rows with one name before the colon are pooled, and those that were mostly skipped left out."""
     rows = rows.dropna(subset="p_value")
-    found = 100 * (rows["p_value"] <= 0.05).groupby(rows["check"], sort=False).mean()
-    return found.groupby(found.index.str.split(":").str[0], sort=False).max()  # the worse of two factors
+    flagged = (rows["p_value"] <= 0.05).groupby(rows["check"].str.split(":").str[0], sort=False)
+    return 100 * flagged.mean()[flagged.size() >= 100]
 
 
 def show(title, rows):
-    table = pd.DataFrame(rows).T
-    table = table[[*max(rows.values(), key=len).keys()]]
+    table = pd.DataFrame(rows).T.rename(columns=lambda name: name.removeprefix("cluster_"))
     print(f"\n{title}\n\n| | {' | '.join(table.columns)} |\n|{'---|' * (len(table.columns) + 1)}")
     for name, row in table.iterrows():
         print(f"| {name} | {' | '.join('-' if np.isnan(value) else f'{value:.1f}' for value in row)} |", flush=True)
 
 
-def main(folder):
-    power = {}
-    for fault, (name, test, replicates) in FAULTS.items():
-        design = DESIGNS["Poisson, 200 x 5"]
-        frame = simulate(fault, design, replicates, fault)
-        found = fits(folder / fault, frame, design, "ml", test, WITH_DHARMA)
-        theirs = {
-            f"DHARMa, {version}": 100 * (found[version].dropna() <= 0.05).mean()
-            for version in ("default", "conditional")
-        }
-        power[f"{fault} (`{name}`, `{test}`)"] = {
-            "fastresid": rates(frame, "poisson", found)[name.split(":")[0]]
-        } | theirs
-    show("Power, in percent", power)
+def power(name):
+    rows, check = checked(name, USUAL), FAULTS[name][0]
+    first = rows.query("lead == 1")["check"].str.startswith(check)
+    return {"flagged": rates(rows)[check], "overall": rates(rows)["overall"], "first lead": 100 * first.mean()}
 
-    levels = {"true": {}, "ml": {}, "laplace": {}}
-    for name, design in DESIGNS.items():
-        family, count = design[0], KNOWN // (4 if design[0] == "crossed" else 1)
-        truth = {
-            "replicate": range(count),
-            "b0": design[3],
-            "b1": 0.5,
-            "sd": 1,
-            "sd_h": 0.5,
-            "scale": 1 + (family == "nbinom2"),
-        }
-        levels["true"][name] = rates(simulate(name, design, count), family, pd.DataFrame(truth), known=True)
-        frame = simulate(name, design, FITTED)
-        for method in {"gaussian": ["ml"], "crossed": ["laplace"]}.get(family, ["ml", "laplace"]):
-            levels[method][name] = rates(frame, family, fits(folder / name, frame, design, method))
-    for method, rows in levels.items():
-        show(f"Percent of correct models rejected: {method}", rows)
+
+def dharma(name):
+    with tempfile.TemporaryDirectory() as folder:
+        simulate(name, USUAL).query("replicate < 200").to_parquet(Path(folder, "records.parquet"))
+        command = ["Rscript", Path(__file__).with_suffix(".R"), folder, FAULTS[name][1]]
+        return {"DHARMa, conditional": float(subprocess.run(command, check=True, capture_output=True).stdout)}
+
+
+def main(tables):
+    if "power" in tables:
+        show("Power, in percent", {name: power(name) for name in FAULTS})
+    for table in {"known", "fitted"} & set(tables):
+        levels = {name: rates(checked(name, design, known=table == "known")) for name, design in DESIGNS.items()}
+        show(f"Percent of correct models flagged: {table}", levels)
+    if "dharma" in tables:
+        show("DHARMa's power", {name: dharma(name) for name, (_, test) in FAULTS.items() if test})
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1:] or ["power", "known", "fitted", "dharma"])

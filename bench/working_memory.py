@@ -16,6 +16,6 @@ if verb == "residuals":
     for _ in range(int(sys.argv[3]) if sys.argv[3:] else 1):
         fr.residuals(table, model, ["conditional", "marginal"])
 elif verb == "check":
-    out = fr.check(table, model, draws=int(sys.argv[3]))
+    out = fr.check(table, model, draws=int(sys.argv[3]) if sys.argv[3].isdigit() else None)
 elif verb == "hold":
     out = np.ones((7, len(table)))

@@ -19,13 +19,13 @@ def plot(table: Any, name: str, **options: Any) -> Figure:
     residuals, observed, clusters, individuals and normalised take the result of `residuals`, or any table that
     `compare` takes. `target` picks the targets to draw; `x` is "time", "prediction" or a column.
 
-    qq, quantiles and binned take the result of `residuals`. They, rootogram and cluster_means also take an exported
-    folder, or records with `model=`, and then `by`, `estimates` and `seed` as `check` does. `x` names covariates for
-    quantiles.
+    qq, quantiles, binned and calibration take the result of `residuals`. They, rootogram, cluster_means and effects
+    also take a fit, or records with `model=`, and then `by`, `estimates` and `seed` as `check` does. `x` names
+    covariates for quantiles.
     """
     if name in comparison.DISPLAYS:
         return _draw_fits(name, table, **options)
-    from fastresid.glmm.checks import figures as checks  # these need JAX, and the others do not
+    from fastresid.glmm.checks.plots import figures as checks  # these need JAX, and the others do not
 
     return checks.draw_table(choose("plot", name, [*comparison.DISPLAYS, *checks.DISPLAYS]), table, **options)
 

@@ -30,14 +30,14 @@ def gamma_records(groups, seed=0):
 
 
 @pytest.mark.slow
-def test_without_a_sequential_target_the_conditional_one_finds_outliers(tmp_path, cli):
+def test_a_link_that_limits_the_effects_still_finds_outliers(tmp_path, cli):
     data = gamma_records(1)
     data["y"][[10, 50]] = 90
     row = by_name(fr.check(data, GAMMA, draws=99))["outliers"]
-    assert (row["target"], row["status"], row["direction"]) == ("conditional", "ok", "high") and row["p_value"] < 0.05
+    assert (row["target"], row["status"], row["direction"]) == ("loo", "ok", "high") and row["p_value"] < 0.05
     assert {10, 50} <= set(fr.outliers(data, GAMMA)["row"].to_pylist())
     done = cli(*arguments(tmp_path, data, GAMMA), "--draws", 19, "--report", tmp_path / "a.html")
-    assert done.status == 0 and "conditional_quantile_resid" in done.out and "<img" in (tmp_path / "a.html").read_text()
+    assert done.status == 0 and "quantile_resid" in done.out and "<img" in (tmp_path / "a.html").read_text()
 
 
 @pytest.mark.slow
@@ -48,15 +48,20 @@ def test_and_holds_its_level():
 @pytest.mark.slow
 def test_outliers_that_were_not_counted_are_not_shown_as_none(tmp_path, cli):
     data = oracle.simulated(POISSON, [5] * 10)
-    done = cli(*arguments(tmp_path, data | {"eta": data["eta"] + 800}, POISSON), "--report", tmp_path / "a.html")
+    done = cli(
+        *arguments(tmp_path, data | {"eta": data["eta"] + 800}, POISSON), "--known", "--report", tmp_path / "a.html"
+    )
     assert done.status == 3
     for text in (done.out, (tmp_path / "a.html").read_text()):
         assert "Outliers were not counted (overflow" in text and "expected by chance" not in text
         assert "No check could be computed" in text
     with pytest.warns(fr.FailedGroupsWarning, match="overflow"):
-        fr.outliers(data | {"eta": data["eta"] + 800}, POISSON)
+        fr.outliers(data | {"eta": data["eta"] + 800}, POISSON, known=True)
     data = data | {"rep": data["g"] // 5, "eta": data["eta"] + 800 * (data["g"] < 5)}
-    assert "in the 1 of 2 groups that have a count" in cli(*arguments(tmp_path, data, POISSON), "--by", "rep").out
+    assert (
+        "in the 1 of 2 groups that have a count"
+        in cli(*arguments(tmp_path, data, POISSON), "--by", "rep", "--known").out
+    )
 
 
 def test_a_run_in_which_every_check_is_skipped_does_not_pass(tmp_path, cli):
@@ -84,7 +89,7 @@ def test_a_name_selects_its_covariates_rows_too():
     data = oracle.simulated(CROSSED, [6] * 12)
     for only, want in [("trend", ["trend", "trend:w"]), ("slope", ["slope:w"]), ("trend:w", ["trend:w"])]:
         assert fr.check(data, POISSON, covariates="w", only=only)["check"].to_pylist() == want
-    chosen = fr.check(data, CROSSED, only="cluster_spread", draws=19)["check"].to_pylist()
+    chosen = fr.check(data, CROSSED, only="cluster_spread", draws=0)["check"].to_pylist()
     assert chosen == ["cluster_spread:g", "cluster_spread:h"]
 
 
@@ -129,6 +134,31 @@ def test_the_order_is_the_declared_and_exact_one(kind, saved, tmp_path):
     elif saved:
         (frame.write_parquet if kind == "polars" else frame.to_parquet)(tmp_path / "a")
     assert fr.residuals(tmp_path / "a" if saved else frame, model, "sequential", "mean")["sequential_mean"] == want
+
+
+@pytest.mark.slow
+def test_the_report_opens_with_the_findings_and_marks_their_rows(tmp_path, cli):
+    data = oracle.simulated(oracle.model_of("nbinom2", theta=3), [6] * 40, centre=1.5)
+    data |= {"<b>": np.where(data["h"] < 3, "<i>", "$b$")}
+    done = cli(*arguments(tmp_path, data, POISSON), "--covariate", "w,<b>", "--report", tmp_path / "a.html")
+    page, lead = (tmp_path / "a.html").read_text(), next(x for x in done.out.splitlines() if x.startswith("Lead"))
+    assert lead.startswith("Lead: dispersion is high") and "Try nbinom2" in lead and "one covariate" in done.out
+    assert page.index("240 records in 40 clusters of g") < page.index("Lead: dispersion") < page.index("<table")
+    assert page.count('<tr class="flagged">') == done.out.count("Lead: ") + 1  # and the overall row
+    assert page.count("<img") == 5 and "<i>" not in page and "trend:&lt;b&gt;" in page
+
+
+def test_the_smooth_and_the_boxes_follow_the_residuals():
+    rng = np.random.default_rng(0)
+    x, arm = rng.uniform(-2, 2, 4000), np.arange(4000) % 2
+    z = np.sin(x) + rng.normal(size=4000) * (1 + arm)
+    table = {"sequential_quantile_resid": z, "x": x, "arm": np.array(["b", "a"])[arm]}
+    curve, levels = fr.plot(table, "quantiles", x=["x", "arm"]).axes
+    at, height = next(line for line in curve.lines if line.get_gid() == "trend").get_data()
+    assert np.abs(height - np.sin(at)).max() < 0.25 and any(c.get_gid() == "band" for c in curve.collections)
+    assert [label.get_text() for label in levels.get_xticklabels()] == ["a", "b"]
+    heights = {round(box.get_center()[0]): box.get_height() for box in levels.patches}
+    assert heights == pytest.approx({1: stats.iqr(z[arm == 1]), 2: stats.iqr(z[arm == 0])})
 
 
 def test_tied_means_share_a_bin():

@@ -150,7 +150,13 @@ def check(
     records: o.Records,
     model: o.Model = None,
     covariate: o.Covariate = None,
-    draws: o.Draws = 250,
+    coordinates: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Columns that place the records, to test for spatial correlation."),
+    ] = None,
+    draws: Annotated[
+        int | None, Option(metavar="N", help="Simulations behind the p-values.  [default: as many as they need]")
+    ] = None,
     known: o.Known = False,
     only: Annotated[list[str] | None, Option(metavar="CHECK", help="Run just these checks.")] = None,
     by: o.By = None,
@@ -162,27 +168,29 @@ def check(
     threads: o.Threads = None,
     encoding: o.Encoding = None,
 ) -> None:
-    """Calibrated checks: dispersion, uniformity, zeros, outliers, trend and more."""
+    """Calibrated checks with ranked leads: dispersion, zeros, trend, random effects and more."""
     settings = o.own_process(Settings(device, threads, encoding))
     o.check_outputs([*o.fit_inputs(records, model, output), *(estimates or [])], output, report)
     from fastresid.engine.binding.job import Job
     from fastresid.glmm.checks.check import Checker
-    from fastresid.glmm.checks.reading import CAUTIONS, leads, outlier_note, untested
+    from fastresid.glmm.checks.reading import CAUTIONS, basis, findings, outlier_note, untested
     from fastresid.glmm.totals import failed_groups
     from fastresid.io.write import write_both
 
     job = Job.open(records, model, settings, by=o.listed(by), estimates=estimates, seed=seed)
-    checker = Checker(job, o.listed(covariate), draws=draws, known=known, only=o.listed(only))
-    table, outliers = checked = checker.run()
+    checker = Checker(
+        job, o.listed(covariate), draws=draws, known=known, only=o.listed(only), coordinates=o.listed(coordinates)
+    )
+    if report is None:
+        (table, outliers, *_), page = checker.run(), None
+    else:
+        from fastresid.glmm.checks.plots.page import checked_with_page
 
-    def page(path: Path) -> None:
-        from fastresid.glmm.checks.figures import write_check_report
-
-        write_check_report(path, checker, checked)
-
+        (table, outliers, *_), page = checked_with_page(checker)
     write_both(output, table, report, page)
     if output is None:
-        deliver(table, output, [*target_notes(table), *leads(table), *CAUTIONS, "", outlier_note(table, len(outliers))])
+        notes = [*findings(table, job.model), "", basis(job.model, known=checker.known), *CAUTIONS]
+        deliver(table, output, [*notes, "", outlier_note(table, len(outliers))])
         if len(outliers):
             print_table(outliers)
     if reasons := untested(table, job.by) | failed_groups(table, job.by):

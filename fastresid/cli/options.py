@@ -28,9 +28,11 @@ Output = Annotated[
 ]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a self-contained page with figures.")]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random numbers.")]
-Covariate = Annotated[list[str] | None, Option(metavar="COLUMN", help="Also test these for a trend or a random slope.")]
-Draws = Annotated[int, Option(metavar="N", help="Simulations behind the checks with no exact reference; 0 skips them.")]
-Known = Annotated[bool, Option("--known", help="The parameters were not estimated from these records.")]
+Covariate = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="Also test these for a trend, a variance and a random slope.")
+]
+Draws = Annotated[int, Option(metavar="N", help="Simulations behind the checks of each replicate.")]
+Known = Annotated[bool, Option("--known", help="Test the parameters as given, and do not refit.")]
 Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="Where to compute; auto takes a GPU if JAX sees one.")]
 Threads = Annotated[int | None, Option(metavar="N", help="By default Slurm's allocation, or else all usable CPUs.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252.")]

@@ -91,7 +91,7 @@ def study(
 ) -> None:
     """Summarise and check every replicate of a simulation study."""
     o.own_process(Settings("cpu" if scheduler else device, threads))
-    from fastresid.glmm.checks.reading import LEVEL
+    from fastresid.glmm.checks.faults.base import LEVEL
     from fastresid.model.files import resolve_inputs
     from fastresid.studies.overview import split_overview
     from fastresid.studies.study import study

@@ -113,10 +113,10 @@ def write_tables(path: Path, tables: Iterable[pa.Table], suffix: str | None = No
             out.write_table(table)
 
 
-def write_both(output: Path | None, table: pa.Table, report: Path | None, page: Callable[[Path], None]) -> None:
+def write_both(output: Path | None, table: pa.Table, report: Path | None, page: Callable[[Path], None] | None) -> None:
     """The table and the report that are asked for: both or neither. `page` writes the report to a given path."""
     with contextlib.ExitStack() as stack:
-        if report:
+        if report and page:
             page(stack.enter_context(atomic(report)))
         if output:
             write_tables(output, [table])

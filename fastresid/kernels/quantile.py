@@ -22,7 +22,7 @@ def shares_beside(family: Family, m: Mean, d: Data) -> Shares | None:
     )
 
 
-def _smaller_tail(family: Family, m: Mean, d: Data) -> Tail:
+def smaller_tail(family: Family, m: Mean, d: Data) -> Tail:
     """The family's own, and at an atom the side on which nothing lies, unless the other holds less than the atom."""
     if not family.atoms:
         return family.tail(m, d)
@@ -38,7 +38,7 @@ def scaled_tails(family: Family, m: Mean, d: Data, v: Any, log_weight: Any, dtyp
     The uniform `v` places a count or an atom in its step.
     """
     density = jnp.exp((log_weight + finite(family.log_ratio(m, d))).astype(dtype))
-    is_lower, ratio = _smaller_tail(family, m, d)
+    is_lower, ratio = smaller_tail(family, m, d)
     near = jnp.where(density > 0, density * once(ratio.astype(dtype)), 0.0)
     step = density if family.discrete else jnp.where(family.at_atom(d), density, 0.0) if family.atoms else 0.0
     log_whole = log_weight - family.log_constant(d)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from importlib import resources
@@ -29,10 +30,10 @@ def _cell(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
-def _table(heading: str, table: pa.Table) -> dict[str, Any]:
+def _table(heading: str, table: pa.Table, flagged: Iterable[bool]) -> dict[str, Any]:
     columns = [map(_cell, column.to_pylist()) for column in table.slice(0, MAX_ROWS).columns]
     kinds = ["number" if is_number(field.type) else "text" for field in table.schema]
-    rows = list(zip(*columns, strict=True))
+    rows = list(zip(zip(*columns, strict=True), itertools.chain(flagged, itertools.repeat(False)), strict=False))
     return {"heading": heading, "names": table.column_names, "kinds": kinds, "rows": rows, "total": len(table)}
 
 
@@ -52,10 +53,13 @@ def write_report(
     figures: Iterable[tuple[str, Figure]] = (),
     *,
     facts_heading: str = "Held constant",
+    findings: Iterable[str] = (),
+    flagged: Mapping[str, Iterable[bool]] | None = None,
 ) -> None:
     """Write the page whole or not at all. All text is escaped, and empty tables are left out.
 
     figures: captions with their figures. A generator keeps only one in memory.
+    flagged: by a table's heading, whether each of its rows is to be marked.
     """
     import jinja2
 
@@ -66,8 +70,9 @@ def write_report(
         title=title,
         facts_heading=facts_heading,
         facts=facts,
+        findings=list(findings),
         notes=list(notes),
-        tables=[_table(heading, table) for heading, table in tables.items() if len(table)],
+        tables=[_table(name, table, (flagged or {}).get(name, ())) for name, table in tables.items() if len(table)],
         figures=[_figure(caption, figure) for caption, figure in figures],
         version=__version__,
     )

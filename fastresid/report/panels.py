@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from fastresid.io.values.columns import decoded
 from fastresid.io.values.labels import label_text
+from fastresid.io.values.partition import Partition
 from fastresid.report.style import BLUE, INK, VERMILION, Limits, short
 from fastresid.threads import in_chunks
 
@@ -69,23 +72,47 @@ def cloud(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) 
     axes.scatter(x[alone], y[alone], s=4, color=BLUE, alpha=0.7, linewidths=0, gid="records")
 
 
-def trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
-    """A line through the means of bins of x that hold about equally many records."""
-    x, y = _present(x, y)
-    if not len(x):
-        return
-    # The axis is cut into many thin slices, which are summed in one pass and then merged.
+def _slices(axes: Axes, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The count, and the sums of x and y, in each of many thin slices of the axis."""
     slices, ends = 4093, axes.get_xlim()  # a prime, so that no cut falls on a round value with its ties
 
     def add(rows: slice) -> np.ndarray:
         cells = _cell(x[rows], ends, slices).astype(np.intp)
         return np.stack([np.bincount(cells, weights, slices) for weights in (None, x[rows], y[rows])])
 
-    sums = sum(in_chunks(add, len(x)), np.zeros((3, slices)))
+    return sum(in_chunks(add, len(x)), np.zeros((3, slices)))
+
+
+def trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """A line through the means of bins of x that hold about equally many records."""
+    x, y = _present(x, y)
+    if not len(x):
+        return
+    sums = _slices(axes, x, y)
     bins = int(np.clip(np.sqrt(len(x)) / 1.5, 2, 30))
     merged = ((np.cumsum(sums[0]) - sums[0] / 2) * bins / len(x)).astype(int)
     n, *totals = (np.bincount(merged, row) for row in sums)
     axes.plot(*(total[n > 0] / n[n > 0] for total in totals), color=VERMILION, gid="trend")
+
+
+def smooth(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """A local linear curve, with a pointwise 95% band that takes the records as independent."""
+    x, y = _present(x, y)
+    slices = _slices(axes, x, y)
+    n, *sums = slices[:, slices[0] > 0]
+    if len(n) < 3:
+        return
+    places, means, shares = sums[0] / n, sums[1] / n, (np.cumsum(n) - n / 2) / len(x)
+    at = np.linspace(shares[0], shares[-1], 60)
+    span = max(np.clip(2 * len(x) ** -0.25, 0.08, 0.7), 2 * np.diff(shares).max())  # as a share of the records
+    weights = n * np.maximum(1 - (np.abs(shares - at[:, None]) / span) ** 3, 0) ** 3
+    weights /= weights.sum(axis=1, keepdims=True)
+    at, centres = np.interp(at, shares, places), weights @ places
+    apart = places - centres[:, None]
+    weights *= 1 + apart * ((at - centres) / np.maximum((weights * apart * apart).sum(axis=1), 1e-300))[:, None]
+    curve, half = weights @ means, 1.96 * y.std() * np.sqrt((weights * weights) @ (1 / n))
+    axes.fill_between(at, curve - half, curve + half, color=VERMILION, alpha=0.25, linewidth=0, zorder=3, gid="band")
+    axes.plot(at, curve, color=VERMILION, zorder=4, gid="trend")
 
 
 def residual_panel(axes: Axes, x: np.ndarray, y: np.ndarray, xlim: Limits, ylim: Limits) -> None:
@@ -107,12 +134,39 @@ def by_level(panel: Axes, x: np.ndarray, y: np.ndarray, levels: pa.Array, ylim: 
         panel.plot(
             seen, sums[seen] / sizes[seen], "_", color=VERMILION, markersize=min(14, 200 / count), mew=2, gid="trend"
         )
-        names = [short("missing" if name is None else name, 14) for name in label_text(levels).to_pylist()]
-        upright = sum(len(name) + 1 for name in names) > _MOST_LETTERS_ACROSS
-        step = 2 if count > MOST_TICKS // 2 else 1
-        panel.set_xticks(
-            range(1, count + 1, step), names[::step], rotation=90 if upright else 0, fontsize=7 if upright else 9
-        )
+        _name_levels(panel, label_text(levels).to_pylist())
+
+
+def _name_levels(panel: Axes, labels: list[str | None]) -> None:
+    names = [short("missing" if name is None else name, 14) for name in labels]
+    upright = sum(len(name) + 1 for name in names) > _MOST_LETTERS_ACROSS
+    step = 2 if len(names) > MOST_TICKS // 2 else 1
+    ticks = range(1, len(names) + 1, step)
+    panel.set_xticks(ticks, names[::step], rotation=90 if upright else 0, fontsize=7 if upright else 9)
+
+
+def boxes(panel: Axes, labels: pa.Array, y: np.ndarray, ylim: Limits) -> None:
+    """The records of each level in a jittered strip, under a box from the lower quartile to the upper."""
+    levels = Partition.of([labels], len(y))
+    heads = decoded(labels.take(levels.first))
+    order, count = pc.array_sort_indices(heads).to_numpy(), levels.count
+    place = np.argsort(order) + 1
+    jitter = np.arange(len(y)) * 0.6180339887 % 1 - 0.5  # even, and the same each time
+    cloud(panel, levels.spread(place) + 0.5 * jitter, y, (0.4, count + 0.6), ylim)
+    if count > MOST_TICKS:
+        return
+    strips = np.split(y if levels.order is None else y[levels.order], np.cumsum(levels.sizes)[:-1])
+    for x, own in zip(place, strips, strict=True):
+        if len(own := own[np.isfinite(own)]):
+            low, median, high = np.quantile(own, [0.25, 0.5, 0.75])
+            panel.bar(x, high - low, 0.7, low, fill=False, edgecolor=VERMILION, zorder=3, gid="box")
+            panel.hlines(median, x - 0.35, x + 0.35, VERMILION, linewidth=2, zorder=3, gid="trend")
+    heads = heads.take(order)
+    is_float = pa.types.is_floating(heads.type)
+    _name_levels(
+        panel,
+        [None if x is None else f"{x:.4g}" for x in heads.to_pylist()] if is_float else label_text(heads).to_pylist(),
+    )
 
 
 def explain_density(figure: Figure) -> None:

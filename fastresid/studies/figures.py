@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.errors import listing
-from fastresid.glmm.checks.reading import CAUTIONS, LEVEL
+from fastresid.glmm.checks.faults.base import LEVEL
 from fastresid.io.values.labels import describe
 from fastresid.report.page import write_report
 from fastresid.report.style import BLUE, GREY, INK, grid, short, styled
@@ -95,7 +95,7 @@ def write_study_report(path: str | os.PathLike[str], overview: pa.Table) -> None
     notes = [
         "Each mean or rate is over the n_replicates analysed replicates that have it, singular fits included. "
         "A dash marks what was not computed.",
-        CAUTIONS[0],
+        "Unless its parameters were declared known, each replicate was judged at its maximum-likelihood fit.",
     ]
     if absent:
         notes.insert(0, f"Not computed for any replicate: {listing(absent, 50)}.")

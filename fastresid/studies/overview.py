@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastresid.engine.binding.batch import OK
-from fastresid.glmm.checks.reading import LEVEL
+from fastresid.glmm.checks.faults.base import LEVEL
 from fastresid.io.values.partition import Partition
 from fastresid.studies.accounts import Accounts
 
@@ -25,7 +25,8 @@ COUNTS = (*_ALWAYS_SHOWN, *dict.fromkeys(REASONS.values()), "n_numerical")
 MEASURES = ("dispersion", "rmse", "mean_resid")
 # The columns of the long table of means, and how each is named after its measure in the overview.
 SUFFIXES = {"mean": "", "mcse": "_mcse", "n_replicates": "_n"}
-_DOUBLED = ("dispersion", "zeros", "outliers", "serial", "cluster_spread")  # p is twice the smaller of two tails
+_DOUBLED = ("dispersion", "zeros", "serial", "variance", "cluster_spread")  # p is twice the smaller of two tails
+_NOT_SIMULATED = ("outliers", "cluster_extremes")
 
 
 def _counts(accounts: Accounts, scenarios: Partition) -> dict[str, pa.Array]:
@@ -58,14 +59,14 @@ def _mean(scenarios: Partition, name: str, values: np.ndarray, *, rate: bool) ->
     }
 
 
-def _can_reject(check: str, target: str, draws: int) -> bool:
-    """A simulated tail is at least 1 / (draws + 1), so with few draws a rate would be 0 whatever the data."""
-    simulated = draws > 0 and target != "sequential"
-    tails = 2 if check.split(":")[0] in _DOUBLED else 1
-    return not simulated or tails / (draws + 1) <= LEVEL
+def _can_reject(check: str, draws: int | None) -> bool:
+    """Among whole data sets a tail is at least 1 / (draws + 1), so with few a rate would be 0 whatever the data."""
+    stem = check.split(":")[0]
+    return draws is None or stem in _NOT_SIMULATED or (2 if stem in _DOUBLED else 1) / (draws + 1) <= LEVEL
 
 
-def overview(accounts: Accounts, replicate: str, draws: int) -> pa.Table:
+def overview(accounts: Accounts, replicate: str, draws: int | None) -> pa.Table:
+    """`draws` is the number of whole data sets that each p-value rests on, if it rests on such."""
     labels, count = accounts.labels.drop_columns(replicate), len(accounts.status)
     scenarios = Partition.of(labels.columns, count)
     columns = {name: labels[name].take(scenarios.first) for name in labels.column_names} | _counts(accounts, scenarios)
@@ -76,7 +77,9 @@ def overview(accounts: Accounts, replicate: str, draws: int) -> pa.Table:
             columns |= _mean(scenarios, f"{target}_{measure}", values, rate=False)
     p_values = accounts.checks["p_value"].to_numpy().reshape(count, -1)
     for row, p in zip(accounts.checks[: p_values.shape[1]].to_pylist(), p_values.T, strict=True):
-        tested = ~np.isnan(p) & _can_reject(row["check"], row["target"], draws)
+        if row["check"] == "estimates":  # it has no p-value
+            continue
+        tested = ~np.isnan(p) & _can_reject(row["check"], draws)
         columns |= _mean(scenarios, f"{row['check']}_rejection", np.where(tested, p <= LEVEL, np.nan), rate=True)
     return pa.table(columns)
 

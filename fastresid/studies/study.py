@@ -15,7 +15,7 @@ from fastresid.engine.binding.job import read_estimates
 from fastresid.engine.device.runtime import Runtime
 from fastresid.engine.execution.sampling import MAX_DRAWS
 from fastresid.errors import FastresidError, FastresidWarning, listing, names
-from fastresid.glmm.checks.check import DEFAULT_DRAWS
+from fastresid.glmm.checks.judging import simulates_whole
 from fastresid.glmm.requests import refuse_clashes
 from fastresid.io.files import list_files
 from fastresid.io.sources import is_path
@@ -30,6 +30,8 @@ from fastresid.studies.levels import audit_named_levels
 from fastresid.studies.overview import COUNTS, SUFFIXES, overview
 from fastresid.studies.parts import Part, Plan
 from fastresid.studies.scheduler import on_dask
+
+DEFAULT_DRAWS = 250  # a rate over many replicates does not need each p-value to be steady
 
 
 class Study(NamedTuple):
@@ -117,7 +119,9 @@ def study(
     if all(part.summary is None for part in parts.values()):
         return _without_replicates(parts, shard)
     merged = accounts.account(parts, groups, table, complete=shard is None)
-    result = Study(merged.summary, merged.checks, overview(merged, replicate, draws))
+    result = Study(
+        merged.summary, merged.checks, overview(merged, replicate, draws if simulates_whole(plan.model) else None)
+    )
     if shard is None:
         lost = any(status.startswith(("missing records", "unreadable file")) for status in merged.status)
         audit_named_levels(plan.model, [part.levels for part in parts.values()], records_lost=lost)

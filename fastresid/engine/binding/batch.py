@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,12 @@ class Unsound(Exception):
     """Among the values that were taken on trust, one may be missing or not allowed."""
 
 
+def shift(clusters: Partition, z: Sequence[np.ndarray | None], effects: np.ndarray) -> np.ndarray:
+    """What effects of shape (terms, ..., clusters) add to each record's predictor."""
+    parts = map(clusters.spread, effects)
+    return functools.reduce(np.add, (b if x is None else x * b for x, b in zip(z, parts, strict=True)))
+
+
 @dataclasses.dataclass
 class Grouping:
     """One grouping factor, over the records in use."""
@@ -53,9 +59,7 @@ class Grouping:
         )
 
     def shift(self, modes: np.ndarray) -> np.ndarray:
-        """What effects of shape (terms, ..., clusters) add to each record's predictor."""
-        parts = map(self.clusters.spread, modes)
-        return functools.reduce(np.add, (b if z is None else z * b for z, b in zip(self.z, parts, strict=True)))
+        return shift(self.clusters, self.z, modes)
 
 
 @dataclasses.dataclass

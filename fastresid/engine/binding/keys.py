@@ -1,5 +1,6 @@
 """64-bit keys: hashes of labels, and the keys that random numbers are drawn from."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ def hash_labels(columns: Sequence[Any], n: int) -> np.ndarray:
     return total
 
 
+def hash_numbers(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """A key for each row. -0 and 0 are one value."""
+    return functools.reduce(lambda key, x: mix(key + (x + 0.0).view(np.uint64)), columns, np.zeros(1, np.uint64))
+
+
 class Clusters(NamedTuple):
     """What the keys need of a grouping factor."""
 
@@ -52,16 +58,22 @@ class Keys:
     ) -> None:
         """`data` are the outcomes and predictors. Without factors, a record is labelled by its place in its group."""
         of_groups = mix(group_labels + mix(np.array([seed], np.uint64)))
-        y, eta = ((values + 0.0).view(np.uint64) for values in data)  # -0 and 0 are one value
-        of_data, self._clusters = mix(mix(y) + eta), {}
+        of_data, self._clusters, self._groups = hash_numbers(data), {}, of_groups
         for name, labels, clusters in factors:
             own = of_groups[groups.at(clusters.first)] + mix(hash_labels(labels.columns, clusters.count) + _code(name))
             self._clusters[name] = mix(mix(own) + clusters.reduce(np.add, of_data))
-        if places is None:
-            name, _, clusters = factors[0]
-            self._records = clusters.spread(self._clusters[name]) + clusters.ranks().view(np.uint64)
-        else:
+        self._first = factors[0] if factors else None
+        if places is not None:
             self._records = mix(groups.spread(of_groups) + places.view(np.uint64)) + of_data
+
+    @functools.cached_property
+    def _records(self) -> np.ndarray:
+        assert self._first is not None
+        name, _, clusters = self._first
+        return clusters.spread(self._clusters[name]) + clusters.ranks().view(np.uint64)
+
+    def groups(self, purpose: str) -> np.ndarray:
+        return mix(self._groups + _code(purpose + " groups"))
 
     def records(self, purpose: str) -> np.ndarray:
         return mix(self._records + _code(purpose))
@@ -71,7 +83,11 @@ class Keys:
 
     def uniforms(self, purpose: str) -> np.ndarray:
         """One for each record, strictly between 0 and 1."""
-        return ((self.records(purpose) >> 12) + 0.5) * 2.0**-52
+        return as_uniforms(self.records(purpose))
+
+
+def as_uniforms(keys: np.ndarray) -> np.ndarray:
+    return ((keys >> 12) + 0.5) * 2.0**-52
 
 
 def _code(word: str) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Simulates outcomes for a batch, several draws at a time. The draws of a lot are laid end to end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,15 @@ MAX_DRAWS = 1_000_000
 _ATTEMPTS = 200  # at effects that give valid means
 
 
+def keys_of_copies(keys: np.ndarray, copies: np.ndarray, terms: int = 1) -> np.ndarray:
+    """For each term, the keys of these draws. A draw owns a part of its key's stream, which its terms divide."""
+    of_terms = np.arange(terms, dtype=np.uint64).reshape(-1, *[1] * copies.ndim) * draws.STRETCH
+    return (keys + draws.advance((copies.astype(np.uint64) << 20) + of_terms)).ravel()
+
+
 def draw_keys(keys: np.ndarray, lot: range, terms: int = 1) -> np.ndarray:
-    """For each term, the keys of each draw in turn. A draw owns a part of its key's stream, which its terms divide."""
-    of_draws = np.arange(lot.start, lot.stop, dtype=np.uint64) << 20
-    places = of_draws + np.arange(terms, dtype=np.uint64)[:, None] * draws.STRETCH
-    return (keys + draws.advance(places[..., None])).ravel()
+    """For each term, the keys of each draw in turn."""
+    return keys_of_copies(keys, np.arange(lot.start, lot.stop)[:, None], terms)
 
 
 def lots(count: int, records: int, job: Job) -> Iterator[range]:
@@ -63,6 +67,23 @@ def new_effects(batch: Batch, factor: Grouping, keys: np.ndarray, lot: range) ->
     return batch.cluster_roots(factor).times(u.reshape(len(factor.z), len(lot), -1))
 
 
+def valid_predictors(
+    job: Job, fixed: np.ndarray, factors: Sequence[Any], keys: list[np.ndarray], draw: Callable[[int, np.ndarray], Any]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Predictors with new effects, and any records whose mean stays invalid although their clusters draw again.
+
+    `draw` gives a factor's effects, from its number and its clusters' keys.
+    """
+    domain, effects = job.link.domains.get(job.family.means), [draw(k, own) for k, own in enumerate(keys)]
+    for _ in range(_ATTEMPTS):
+        eta = sum((factor.shift(own) for factor, own in zip(factors, effects, strict=True)), fixed)
+        if domain is None or not factors or not (invalid := (eta <= domain[0]) | (eta >= domain[1])).any():
+            return eta, None
+        keys = [draws.mix(own) for own in keys]
+        effects = [np.where(factors[k].clusters.max(invalid), draw(k, own), effects[k]) for k, own in enumerate(keys)]
+    return eta, invalid
+
+
 class NewClusters:
     """Draws of a batch's records with random effects drawn afresh."""
 
@@ -71,21 +92,17 @@ class NewClusters:
         self._cluster_keys = [batch.keys.clusters(factor.name, purpose) for factor in batch.factors]
 
     def _predictors(self, lot: range) -> np.ndarray:
-        """(draws, records). A cluster whose effects give an invalid mean draws them again."""
-        batch, cluster_keys = self._batch, self._cluster_keys
-        factors, domain = batch.factors, batch.job.link.domains.get(batch.job.family.means)
-        effects = [new_effects(batch, factor, keys, lot) for factor, keys in zip(factors, cluster_keys, strict=True)]
-        for _ in range(_ATTEMPTS):
-            eta = sum(map(Grouping.shift, factors, effects), np.broadcast_to(batch.eta, (len(lot), batch.n)))
-            if domain is None or not factors or not (invalid := (eta <= domain[0]) | (eta >= domain[1])).any():
-                return eta
-            cluster_keys = [draws.mix(keys) for keys in cluster_keys]
-            effects = [
-                np.where(factor.clusters.max(invalid), new_effects(batch, factor, keys, lot), old)
-                for factor, keys, old in zip(factors, cluster_keys, effects, strict=True)
-            ]
-        words = "invalid mean: hardly any random effects give a valid one in {}".format
-        batch.fail(batch.reasons(np.logical_or.reduce(invalid), lambda record: words(batch.locate(record))))
+        """(draws, records)."""
+        batch = self._batch
+
+        def effects(k: int, keys: np.ndarray) -> np.ndarray:
+            return new_effects(batch, batch.factors[k], keys, lot)
+
+        fixed = np.broadcast_to(batch.eta, (len(lot), batch.n))
+        eta, invalid = valid_predictors(batch.job, fixed, batch.factors, self._cluster_keys, effects)
+        if invalid is not None:
+            words = "invalid mean: hardly any random effects give a valid one in {}".format
+            batch.fail(batch.reasons(np.logical_or.reduce(invalid), lambda record: words(batch.locate(record))))
         return eta
 
     def load(self, lot: range) -> Load:

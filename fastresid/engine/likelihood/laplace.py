@@ -15,7 +15,8 @@ from fastresid.engine.likelihood.precision import Pattern, Precision, other_effe
 from fastresid.engine.likelihood.sample import Sample, Terms, Values
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.families.base import is_linear_gaussian
-from fastresid.kernels.likelihood import Free, Likelihood, record_derivatives
+from fastresid.kernels.likelihood.clusters import Free, Likelihood
+from fastresid.kernels.likelihood.tile import record_derivatives
 
 MAX_CROSSED = 6000  # effects of one unit outside its largest factor
 _ENTRIES = 1 << 22  # of the dense matrices of units that are done together

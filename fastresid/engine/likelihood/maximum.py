@@ -14,15 +14,15 @@ from fastresid.engine.likelihood.sample import Sample
 from fastresid.engine.likelihood.space import Space
 from fastresid.engine.likelihood.starts import Ground, Survey
 from fastresid.kernels.families.base import is_linear_gaussian
-from fastresid.kernels.likelihood import Likelihood
+from fastresid.kernels.likelihood.clusters import Likelihood
 from fastresid.kernels.links import UNIT
-from fastresid.model.glmm import GLMM
 
 _ZERO, _COSTLESS = 2e-3, 1e-6  # a root's entry is 0 if it is this small along its axis, and that changes so little
 _DRIFT = 0.02  # a last step this long, in a parameter or a record's predictor, has no top to end at
 _LEVEL = 1e-6  # nor has one along which the records carry less information than this each
 # In so few records, an sd with so large a standard error may have other summits. These starts look for them.
 _FEW, _VAGUE, _OTHER_SDS, _HIGHER = 5000, 0.25, (0.02, 5.0), 1e-4
+_MANY, _SLACK = 20_000, 1e-4  # records; and beyond them the decrement that may be left, for each root of their number
 _FAR = 9.0  # a family's parameter has run off if its logarithm is this large, and its standard error too
 _UNIDENTIFIED = 1e-8, 1e-5  # the information's least eigenvalue, scaled: where it is exact, and where it is measured
 _REASONS = {
@@ -47,9 +47,12 @@ class Task(NamedTuple):
 
     job: Job  # its model has placeholders for the numbers
     space: Space
-    start: GLMM | None
+    start: np.ndarray | None  # vectors for each group, or one for all; NaN where nothing is given
     laplace: bool
-    reml: bool
+    reml: bool = False
+    # For checks. A fixed term that adds nothing to the others is held at 0, and does not fail its group. And a large
+    # group may end a small share of a standard error from its maximum, since the checks allow for that.
+    lenient: bool = False
 
 
 class Fitted(NamedTuple):
@@ -69,6 +72,7 @@ class Fitted(NamedTuple):
 
 def _climb(task: Task, summed: Summed, ground: Ground) -> Climb:
     space, job = task.space, task.job
+    pinned = np.pad(ground.redundant & task.lenient, ((0, 0), (0, space.size - space.p)))
 
     def evaluate(theta: np.ndarray, rungs: np.ndarray) -> Likelihood:
         values = space.values(theta)
@@ -78,7 +82,11 @@ def _climb(task: Task, summed: Summed, ground: Ground) -> Climb:
             ).restricted()
         else:
             found = summed(lambda part: quadrature.by_group(part.sample, values, space.free, rungs))
-        return space.chained(theta, found)
+        value, score, information = space.chained(theta, found)
+        if pinned.any():  # a spring, which costs nothing, as the other terms can take its place
+            value, score = value - (pinned * theta * theta).sum(axis=1) / 2, score - pinned * theta
+            information = None if information is None else information + pinned[:, None] * np.eye(space.size)
+        return Likelihood(value, score, information)
 
     terms = sum(len(effect.terms) for effect in job.model.random)
     exact = not terms or is_linear_gaussian(job.family, job.link)
@@ -95,7 +103,8 @@ def _summit(task: Task, climb: Climb, ground: Ground, wanted: np.ndarray) -> Sum
     """A group that fails from one start tries the next. One whose variances are vague looks for a higher summit."""
     starts = [ground.start(), ground.start(flat=True, sd=0.3)]
     first, *others = starts if task.start is None else [ground.start_at(task.start), *starts]
-    summit = climb.run(first, wanted)
+    slack = np.sqrt(ground.records) * _SLACK * (ground.records > _MANY) * (task.lenient and not task.laplace)
+    summit = climb.run(first, wanted, slack)
     for start in others:
         if (again := wanted & np.isin(summit.outcome, (Outcome.NO_START, Outcome.STUCK))).any():
             _replace(summit, other := climb.run(start, again), again & (other.outcome != Outcome.NO_START))
@@ -181,7 +190,8 @@ def maximise(task: Task, summed: Summed, status: np.ndarray) -> Fitted:
             status[group] = reason if status[group] == OK else status[group]
 
     dependent = "rank deficient: the term {!r} is 0, or a combination of others, or nearly so. Drop it, or centre it"
-    fail({group: dependent.format(term) for group, term in ground.dependent.items()})
+    terms = ground.dependent_effects | ({} if task.lenient else ground.dependent)
+    fail({group: dependent.format(term) for group, term in terms.items()})
     if not (status == OK).any():
         return Fitted.none(status, space.size)
     summit = _summit(task, _climb(task, summed, ground), ground, status == OK)

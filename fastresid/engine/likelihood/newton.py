@@ -6,11 +6,11 @@ measure of the information, and it is done once such a move changes nothing.
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastresid.kernels.likelihood import Likelihood
+from fastresid.kernels.likelihood.clusters import Likelihood
 
 MAX_STEPS = 200
 # Decrements: squared distances to the top, in standard errors.
@@ -109,12 +109,13 @@ class Climb:
         information = (information + information.transpose(0, 2, 1)) / 2
         return Likelihood(value, _times(back, score), information), sound & np.isfinite(information).all(axis=(1, 2))
 
-    def run(self, theta: np.ndarray, wanted: np.ndarray) -> Summit:
+    def run(self, theta: np.ndarray, wanted: np.ndarray, slack: Any = 0.0) -> Summit:
+        """A group with `slack` takes its short steps a rung at a time, and ends once a rung leaves it that decrement."""
         (count, size), (low, high), theta = theta.shape, self._limits, theta.copy()
         rungs, refusals, radius = np.zeros(count, int), np.zeros(count, int), np.full(count, _FIRST_RADIUS)
         here, sound = self._at(theta, np.where(wanted, 0, -1), wanted)
         outcome = np.where(wanted & sound, Outcome.CLIMBING, Outcome.NO_START)
-        confirmed = np.zeros(count, bool)
+        confirmed, risen = np.zeros((2, count), bool)
         plan = _Plan(np.zeros((count, size)), np.zeros(count), np.zeros(count), np.zeros((count, size), bool))
         for _ in range(MAX_STEPS):
             going = outcome == Outcome.CLIMBING
@@ -129,11 +130,12 @@ class Climb:
             outcome[going & (radius < _LEAST_RADIUS)] = Outcome.STUCK
             outcome[going & near & at_top & ~confirmed] = Outcome.INEXACT
             outcome[going & confirmed & (flat | ((plan.decrement < _DONE) & (longest < _TINY)))] = Outcome.CONVERGED
+            outcome[going & risen & (plan.decrement < slack) & (longest < 10 * _TINY)] = Outcome.CONVERGED
             if not (going := outcome == Outcome.CLIMBING).any():
                 break
             # Steps that fail again and again may only show that the rung is too rough.
             stalled = going & ~at_top & (refusals >= np.where(plan.decrement < 1, 1, 3))
-            rising = going & ~at_top & (near | stalled)
+            rising = going & ~at_top & (near | stalled | ((slack > 0) & (longest < _SHORT / 2)))
             trial = np.clip(theta + _times(self._axes, plan.step * (going & ~stalled)[:, None]), low, high)
             there, sound = self._at(trial, np.where(going, rungs + rising, -1), rising)
             rise, noise = there.value - here.value, 1e-9 + 1e-13 * np.abs(here.value)
@@ -146,7 +148,8 @@ class Climb:
             length = np.linalg.norm(plan.step, axis=1)
             grown = np.where((rise > 0.6 * plan.gain) & ~rising, np.maximum(radius, 2 * length), radius)
             radius = np.where(going & ~accepted, np.minimum(radius, length) / 4, grown)
-            refusals, rungs = np.where(accepted, 0, refusals + 1), rungs + (accepted & rising)
+            refusals, risen = np.where(accepted, 0, refusals + 1), accepted & rising
+            rungs = rungs + risen
             for old, new in zip((theta, *here), (trial, *there), strict=True):
                 old[accepted] = new[accepted]
         outcome[outcome == Outcome.CLIMBING] = Outcome.STUCK

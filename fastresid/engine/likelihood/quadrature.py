@@ -1,10 +1,12 @@
-"""The likelihood of a model with one short random effect or none, by `kernels.likelihood`."""
+"""The likelihood of a model with one short random effect or none, by `kernels.likelihood.clusters`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from fastresid.engine.binding.job import Job
 from fastresid.engine.device.runtime import CPU_BLOCK
 from fastresid.engine.execution.blocks import Sums, finish, solve
 from fastresid.engine.execution.layout import WIDTH, Block, Layout
@@ -14,7 +16,7 @@ from fastresid.engine.likelihood.sample import Sample, Values
 from fastresid.io.values.partition import Partition
 from fastresid.kernels.block import Stage
 from fastresid.kernels.families.base import has_one_mode, is_linear_gaussian
-from fastresid.kernels.likelihood import Free, Inputs, Likelihood, cluster_likelihoods
+from fastresid.kernels.likelihood.clusters import Free, Inputs, Likelihood, cluster_likelihoods
 from fastresid.kernels.modes import Solver
 from fastresid.kernels.scene import Finished
 
@@ -30,20 +32,25 @@ def _size(sample: Sample, free: Free | None) -> int:
     return len(sample.x) + len(free.entries) + len(free.keys) if free else 0
 
 
+def usual_sizes(job: Job, *, small: bool = False) -> tuple[int, int]:
+    """Of a block and of a tile, for a stage that walks over nodes."""
+    if job.runtime.device.platform != "cpu":
+        return 16 * _TILE, 16 * _TILE
+    return _TILE if small else 8 * _TILE, _TILE
+
+
 class _Summed(Sums):
     """Adds the clusters' likelihoods up by row, given the row of each of `parts`."""
 
     def __init__(self, sample: Sample, free: Free | None, rule: rules.Rule, parts: Partition, rows: np.ndarray) -> None:
         stage = Stage(cluster_likelihoods, (free, bool(sample.whole)))
-        super().__init__(stage, Inputs(tuple(sample.x), *rule), parts)
+        super().__init__(stage, Inputs(tuple(sample.x), rule), parts)
         self._rows, size = rows, _size(sample, free)
         if size > _FEW_PARAMETERS:
             largest = int(self.clusters.sizes.max() if not sample.factors else parts.sizes.max())
             tile = block = 1 << max(2 * _TILE * _FEW_PARAMETERS**2 // size**2, 64, largest + WIDTH).bit_length()
-        elif sample.job.runtime.device.platform == "cpu":
-            tile, block = _TILE, _TILE if sample.n < _TILE // 2 and not sample.job.by else 8 * _TILE
         else:
-            tile = block = 16 * _TILE
+            block, tile = usual_sizes(sample.job, small=sample.n < _TILE // 2 and not sample.job.by)
         self.sizes = block, tile, sample.whole
 
     def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
@@ -74,15 +81,22 @@ def _add(sample: Sample, values: Values, free: Free | None, rung: int, rows: np.
         last.add_to(totals)
     else:
         (found,), _ = highest_modes(load, [effect], sample.groups, curvature=True)
-        reaches = np.where((found.settled & (rung < _ALL_WIDE)) | ~found.converged, 0, _reaches(found))
-        for reach in np.unique(reaches).tolist():
-            rule, chosen = rules.wide(terms, nodes, reach) if reach else rules.normal(terms, nodes), reaches == reach
+        for rule, chosen in fitting_rules(found, nodes):
             own = sample.where(clusters, chosen)
             last = _Summed(own, free, rule, own.factors[0].clusters, rows[chosen])
             centred = own.effects(values)[0]._replace(start=found.u[:, chosen])
             solve(load if own is sample else own.load(values), [centred], own.groups, Solver("stay"), last)
             last.add_to(totals)
     totals.value[rows[~found.converged]] = np.nan
+
+
+def fitting_rules(found: Any, nodes: int) -> Iterator[tuple[rules.Rule, np.ndarray]]:
+    """Rules for posteriors that may have several modes, each with the clusters that it suits."""
+    terms = len(found.u)
+    narrow = (found.settled & (nodes < rules.LADDERS[terms][_ALL_WIDE])) | ~found.converged
+    reaches = np.where(narrow, 0, _reaches(found))
+    for reach in np.unique(reaches).tolist():
+        yield rules.wide(terms, nodes, reach) if reach else rules.normal(terms, nodes), reaches == reach
 
 
 def _reaches(found: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastresid.engine.binding.batch import Batch
+from fastresid.engine.binding.batch import Batch, shift
 from fastresid.engine.binding.job import Job
 from fastresid.engine.device.runtime import per_record
 from fastresid.engine.execution.blocks import Effect, Load
@@ -19,7 +19,7 @@ from fastresid.model.covariance import Roots
 
 Columns = Sequence[np.ndarray | None]  # None is a column of ones
 _MANY, _WIDEST = 50_000, 12  # so many records in clusters this small repay a kernel of their own
-_STRETCH = 1 << 14  # records that are stacked at a time
+_STRETCH = 1 << 12  # records that are stacked at a time: for more, BLAS would wake threads that then spin
 
 
 class Values(NamedTuple):
@@ -41,6 +41,10 @@ class Terms(NamedTuple):
     clusters: Partition
     z: Columns
 
+    def shift(self, effects: np.ndarray) -> np.ndarray:
+        """What effects of shape (terms, ..., clusters) add to each record's predictor."""
+        return shift(self.clusters, self.z, effects)
+
 
 @dataclasses.dataclass
 class Sample:
@@ -54,6 +58,7 @@ class Sample:
     groups: Partition
     index: np.ndarray  # of each part of `groups`, its row in `Values`
     whole: int = 0  # if not 0, the size of the largest cluster, which is then the width of every strip
+    places: np.ndarray | None = None  # of its records in the batch; None if they are all there, in order
 
     @staticmethod
     def of(batch: Batch, *, sort: bool = True) -> "Sample":
@@ -86,9 +91,9 @@ class Sample:
 
         groups, kept = self.groups.only(rows)
         factors = [Terms(factor.clusters.only(rows)[0], take(factor.z)) for factor in self.factors]
-        return Sample(
-            self.job, take(self.d), take(self.offset), take(self.x), factors, groups, self.index[kept], self.whole
-        )
+        d, offset, x = take((self.d, self.offset, self.x))
+        places = rows if self.places is None else self.places.take(rows)
+        return Sample(self.job, d, offset, x, factors, groups, self.index[kept], self.whole, places)
 
     def where(self, parts: Partition, chosen: np.ndarray) -> "Sample":
         """The records of the chosen parts."""

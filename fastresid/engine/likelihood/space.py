@@ -6,8 +6,15 @@ import numpy as np
 
 from fastresid.engine.binding.job import Job
 from fastresid.engine.likelihood.sample import Values
-from fastresid.kernels.likelihood import Free, Likelihood
+from fastresid.kernels.likelihood.clusters import Free, Likelihood
+from fastresid.model.covariance import covariance_root
 from fastresid.model.glmm import RandomEffect
+
+
+def triangular(roots: np.ndarray) -> np.ndarray:
+    """Lower triangular roots of the same covariances, with no negative entry on the diagonal."""
+    lower = np.linalg.qr(roots.transpose(0, 2, 1)).R.transpose(0, 2, 1)
+    return lower * np.where(lower.diagonal(0, 1, 2) < 0, -1.0, 1.0)[:, None]
 
 
 class Root(NamedTuple):
@@ -55,6 +62,29 @@ class Space:
     def encoded(self, own: np.ndarray) -> np.ndarray:
         """From the family's parameters, on the last axis."""
         return np.where(self._logged[self.own], np.log(own), own)
+
+    def vector(self, values: Values) -> np.ndarray:
+        """Undoes `values`, for roots of any shape."""
+        theta = np.empty((len(values.coefficients), self.size))
+        theta[:, : self.p] = values.coefficients
+        for root in self.roots:
+            lower = triangular(np.nan_to_num(values.roots[root.factor][:, root.terms, root.terms], posinf=0, neginf=0))
+            theta[:, root.places] = lower[:, root.rows, root.columns]
+        own = [values.parameters[key] for key in self.free.keys]
+        theta[:, self.own] = self.encoded(np.reshape(own, (len(own), len(theta))).T)
+        return theta
+
+    def unreported(self, reported: np.ndarray) -> np.ndarray:
+        """Undoes `reported`. A random effect of which any number is NaN is NaN throughout."""
+        theta = reported.copy()
+        theta[:, self.own] = self.encoded(reported[:, self.own])
+        for root in self.roots:
+            own, q = reported[:, root.places], len(root.effect.terms)
+            if root.effect.correlation:
+                lower = triangular(covariance_root(*np.split(np.nan_to_num(own), [q], axis=1))[0])
+                own = np.where(np.isnan(own).any(axis=1, keepdims=True), np.nan, lower[:, root.rows, root.columns])
+            theta[:, root.places] = own
+        return theta
 
     def values(self, theta: np.ndarray) -> Values:
         roots = [np.zeros((len(theta), size, size)) for size in self._sizes]

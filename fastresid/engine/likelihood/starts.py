@@ -6,10 +6,8 @@ import numpy as np
 
 from fastresid.engine.binding.job import Job
 from fastresid.engine.likelihood.sample import Sample
-from fastresid.engine.likelihood.space import Space
+from fastresid.engine.likelihood.space import Space, triangular
 from fastresid.kernels.links import REAL
-from fastresid.model.covariance import covariance_root
-from fastresid.model.glmm import GLMM
 
 _DEPENDENT = 1e-12  # of a term's sum of squares: if earlier terms leave no more, it adds nothing to them
 _START_WITHIN = 7.0
@@ -41,13 +39,17 @@ class Survey(NamedTuple):
         return Survey(sample.gram(columns, columns, count), [sample.gram(z, z, count) for _, z in sample.factors])
 
 
-def _whitening(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Upper triangular matrices that turn the terms into orthonormal ones; and the first dependent term, or -1."""
+def whitening_of(gram: np.ndarray, least: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Upper triangular matrices that turn the terms into orthonormal ones; and which terms add nothing to earlier ones.
+
+    least: for each term, the sum of squares that it must have left.
+    """
     count, size, _ = gram.shape
-    left, whitening, dependent = gram.copy(), np.tile(np.eye(size), (count, 1, 1)), np.full(count, -1)
+    least = _DEPENDENT * gram.diagonal(0, 1, 2) if least is None else least
+    left, whitening, dependent = gram.copy(), np.tile(np.eye(size), (count, 1, 1)), np.zeros((count, size), bool)
     for k in range(size):
-        sound = left[:, k, k] > _DEPENDENT * gram[:, k, k]
-        dependent[~sound & (dependent < 0)] = k
+        sound = left[:, k, k] > least[:, k]
+        dependent[:, k] = ~sound
         pivot = np.where(sound, left[:, k, k], np.inf)[:, None]
         shares = left[:, k, k + 1 :] / pivot
         left[:, k + 1 :, k + 1 :] -= shares[:, :, None] * left[:, None, k, k + 1 :]
@@ -56,15 +58,19 @@ def _whitening(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return whitening, dependent
 
 
+def _first_of(dependent: np.ndarray, terms: list[str]) -> dict[int, str]:
+    return {group: terms[dependent[group].argmax()] for group in np.flatnonzero(dependent.any(axis=1)).tolist()}
+
+
 class Ground:
     """For each group. A step of 1 along a column of `axes` changes the predictor by about one of its units."""
 
     def __init__(self, job: Job, space: Space, survey: Survey) -> None:
         self._job, self._space, p = job, space, space.p
         means = survey.fixed / np.maximum(survey.fixed[:, -1:, -1:], 1)
-        whitening, dependent = _whitening(means[:, :p, :p])
-        terms = job.model.terms
-        self.dependent = {group: terms[dependent[group]] for group in np.flatnonzero(dependent >= 0).tolist()}
+        whitening, self.redundant = whitening_of(means[:, :p, :p])
+        self.dependent = _first_of(self.redundant, job.model.terms)
+        self.dependent_effects: dict[int, str] = {}
         projected = whitening.transpose(0, 2, 1) @ means[:, :p, p : p + 2]
         self._coefficients = whitening @ projected
         scatter = np.maximum(means[:, p, p] - (projected[:, :, 0] ** 2).sum(axis=1), 1e-15 * means[:, p, p] + 1e-300)
@@ -81,11 +87,9 @@ class Ground:
         for root in space.roots:
             gram = survey.random[root.factor][:, root.terms, root.terms] / np.maximum(survey.fixed[:, -1:, -1:], 1)
             gram = gram if root.effect.correlation else gram * np.eye(gram.shape[1])
-            upper, dependent = _whitening(
-                gram[:, ::-1, ::-1]
-            )  # from the last term, so that roots stay lower triangular
-            for group in np.flatnonzero(dependent >= 0).tolist():
-                self.dependent.setdefault(group, f"{root.effect.terms[::-1][dependent[group]]}|{root.effect.cluster}")
+            upper, dependent = whitening_of(gram[:, ::-1, ::-1])  # from the last term, so roots stay lower triangular
+            names = [f"{term}|{root.effect.cluster}" for term in root.effect.terms[::-1]]
+            self.dependent_effects = _first_of(dependent, names) | self.dependent_effects
             lower = upper[:, ::-1, ::-1] * self.unit[:, None, None]
             same_column = root.columns[:, None] == root.columns
             self.axes[:, root.places[:, None], root.places] = lower[:, root.rows[:, None], root.rows] * same_column
@@ -110,22 +114,15 @@ class Ground:
         theta[:, space.own] = space.encoded(np.reshape(own, (-1, len(theta))).T)
         return theta
 
-    def start_at(self, model: GLMM) -> np.ndarray:
-        """With the numbers that a model has. A covariance is widened a little, as a fit cannot leave a singular one."""
-        space, theta = self._space, self.start()
-        if not any(isinstance(value, str) for _, value in model.coefficients):
-            theta[:, : space.p] = [value for _, value in model.coefficients]
-        for root, effect in zip(space.roots, (each for factor in model.factors for each in factor), strict=True):
-            q = len(effect.terms)
-            numbers = [*effect.sd, *(effect.correlation or [0.0] * (q * (q - 1) // 2))]
-            if not any(isinstance(value, str) for value in numbers):
-                given, usual = covariance_root(*np.split(np.array([numbers]), [q], axis=1))[0], root.matrices(theta)
-                both = np.concatenate([np.broadcast_to(given, usual.shape), usual / 20], axis=2)
-                lower = np.linalg.qr(both.transpose(0, 2, 1)).R.transpose(0, 2, 1)
-                theta[:, root.places] = lower[:, root.rows, root.columns]
-        given_own = [model.distribution_parameters[key] for key in space.free.keys]
-        own = space.encoded(np.array([np.nan if isinstance(value, str) else value for value in given_own]))
-        theta[:, space.own] = np.where(np.isnan(own), theta[:, space.own], own)
+    def start_at(self, given: np.ndarray) -> np.ndarray:
+        """From vectors with NaN where nothing is given. A fit cannot leave a variance of 0, so those are widened."""
+        space, usual = self._space, self.start()
+        theta = np.where(np.isnan(given), usual, given)
+        for root in space.roots:
+            own, least = root.matrices(theta), root.matrices(usual) / 20
+            narrow = (np.abs(own.diagonal(0, 1, 2)) < 2 * np.abs(least.diagonal(0, 1, 2))).any(axis=1)
+            lower = triangular(np.concatenate([own, least * narrow[:, None, None]], axis=2))
+            theta[:, root.places] = lower[:, root.rows, root.columns]
         low, high = (x[:, space.own] for x in self.limits())
         # Towards a distant limit the likelihood is too flat to lead back from it.
         inner = (np.where(np.isfinite(x), np.clip(x, -_START_WITHIN, _START_WITHIN), x) for x in (low, high))

@@ -1,8 +1,9 @@
-"""Calibrated checks of a fitted model."""
+"""Calibrated checks of a fitted model: which there are, and their table."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,53 +12,70 @@ from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
 from fastresid.engine.binding.job import Job
 from fastresid.engine.execution import sampling
-from fastresid.engine.execution.direct import invalid_groups
-from fastresid.errors import choose, names
-from fastresid.glmm.checks import clusters, resampling
-from fastresid.glmm.checks.clusters import ClusterCheck
-from fastresid.glmm.checks.dispersion import Dispersion
-from fastresid.glmm.checks.evidence import Check, Findings, Verdict
-from fastresid.glmm.checks.outliers import Outliers, listing, most_extreme
-from fastresid.glmm.checks.serial import Serial
-from fastresid.glmm.checks.slope import Slope
-from fastresid.glmm.checks.trend import Trend
-from fastresid.glmm.checks.uniformity import Uniformity
-from fastresid.glmm.checks.zeros import Zeros
-from fastresid.glmm.requests import lacks_held_out, refuse_clashes, require_distribution, require_population
-from fastresid.glmm.totals import SKIPPED, Totals, long_table, merge, other_parameters
+from fastresid.errors import FastresidError, choose, names
+from fastresid.glmm.checks.faults.base import Check, Verdict, skipped
+from fastresid.glmm.checks.faults.clusters import Effects, Spread
+from fastresid.glmm.checks.faults.dispersion import Dispersion
+from fastresid.glmm.checks.faults.extremes import Extremes
+from fastresid.glmm.checks.faults.outliers import Outliers, listed, most_extreme
+from fastresid.glmm.checks.faults.serial import Serial
+from fastresid.glmm.checks.faults.slope import Slope
+from fastresid.glmm.checks.faults.spatial import Spatial
+from fastresid.glmm.checks.faults.trend import Trend
+from fastresid.glmm.checks.faults.uniformity import Uniformity
+from fastresid.glmm.checks.faults.variance import Variance
+from fastresid.glmm.checks.faults.zeros import Zeros
+from fastresid.glmm.checks.judging import Findings, Plan, judge
+from fastresid.glmm.checks.records import PREDICTOR, Records
+from fastresid.glmm.checks.refit import Refit
+from fastresid.glmm.fitting.groups import LargeGroups, in_lots
+from fastresid.glmm.requests import refuse_clashes, require_distribution, require_population
+from fastresid.glmm.totals import Totals
 from fastresid.resources import whole_number
 
-DEFAULT_DRAWS = 250
-_OVERFLOW = "overflow: the statistic is too large to compute"
-_COLUMNS = ("check", "target", "statistic", "expected", "p_value", "direction", "status")
+_GROUPS = 32  # whose simulations are held at once
+_MOST_COORDINATES = 3
+_NUMBERS = ("statistic", "expected", "p_value")
+_COLUMNS = ("check", "target", *_NUMBERS, "direction", "status", "effect", "lead", "detail")
+_OF_ALL = ("estimates", "overall")
+
+
+class Watcher(Protocol):
+    """Sees all the records, a batch at a time, at the values that they are judged at."""
+
+    def __call__(self, batch: Batch) -> None: ...
+
+    def clear(self) -> None:
+        """The reading starts over."""
 
 
 class Checked(NamedTuple):
     table: pa.Table
     outliers: pa.Table
+    records: int  # that are in use
+    missing: int
 
 
-class _Examined(NamedTuple):
-    """From one batch: its rows if its groups are whole, and otherwise findings to join to the next batch's."""
+class Examined(NamedTuple):
+    """Of one batch. A part of a large group has no table yet."""
 
     totals: Totals
-    findings: list[Findings]
-    outliers: pa.Table
-    unfinished: bool
     table: pa.Table | None
+    outliers: pa.Table
 
 
-def _checks(job: Job, only: list[str], *, known: bool) -> list[Check]:
-    model, fitted = job.model, None if known else next(iter(dict(job.model.parameters)), None)
-    checks = [Dispersion(fitted), Uniformity(), Zeros(job), Outliers(), Trend(None), *map(Trend, job.covariates)]
+def _checks(job: Job, covariates: list[str], coordinates: list[str], *, known: bool) -> list[Check]:
+    model, factors = job.model, range(len(job.model.factors))
+    checks = [Dispersion(job, known=known), Uniformity(known=known), Zeros(job), Outliers()]
+    checks += map(Trend, [PREDICTOR, *covariates])
     if model.random:
-        checks += map(Slope, job.covariates)
+        checks += [Slope(job, covariate) for covariate in covariates]
     if model.random and model.order:
         checks.append(Serial())
-    checks += [kind(job, k) for k in range(len(model.factors)) for kind in (clusters.Spread, clusters.Extremes)]
-    choices = names([*(each.name for each in checks), *(each.name.partition(":")[0] for each in checks)])
-    chosen = {choose("check", name, choices) for name in only}
-    return [each for each in checks if not chosen or chosen & {each.name, each.name.partition(":")[0]}]
+    checks += [kind(job, k, known=known) for k in factors for kind in (Spread, Extremes)]
+    checks += [Variance(job, covariate) for covariate in (PREDICTOR, *covariates)]
+    checks += [Effects(job, k, known=known) for k in factors]
+    return [*checks, Spatial(coordinates)] if coordinates else checks
 
 
 class Checker:
@@ -66,112 +84,97 @@ class Checker:
         job: Job,
         covariates: str | Sequence[str] | None,
         *,
-        draws: int,
+        draws: int | None,
         known: bool = False,
         only: str | Sequence[str] | None = None,
+        coordinates: str | Sequence[str] | None = None,
         listed: int | None = 20,
     ) -> None:
-        model = job.model
+        model, coordinates = job.model, names(coordinates)
         require_distribution(model, "checks")
         require_population(model, "checks")
         refuse_clashes(job.by, _COLUMNS)
-        self.covariates, self.listed = names(covariates), listed
+        if len(coordinates) > _MOST_COORDINATES:
+            raise FastresidError(f"There are {len(coordinates)} coordinates. Give at most {_MOST_COORDINATES} columns.")
+        self.covariates, self.known = names(covariates), bool(known) or model.n_parameters == 0
+        self.draws = None if draws is None else whole_number("draws", draws, 0, sampling.MAX_DRAWS)
+        checks = _checks(job, self.covariates, coordinates, known=self.known)
+        targets = {each.name: each.target for each in checks} | dict.fromkeys(_OF_ALL, "marginal")
+        stems = {name: name.partition(":")[0] for name in targets}
+        chosen = {choose("check", name, names([*stems, *stems.values()])) for name in names(only)}
+        self.targets = {name: x for name, x in targets.items() if not chosen or chosen & {name, stems[name]}}
+        checks = [each for each in checks if each.name in self.targets or "overall" in self.targets]
+        self._absent = {each.name: skipped(each.absent) for each in checks if each.absent}
+        linked, read = any(isinstance(each, Spatial) for each in checks), names([*self.covariates, *coordinates])
+        cuts = [cut for cut in job.cuts if not (linked and cut == "clusters")]
         self.job = dataclasses.replace(
-            job.without_modes(), keep=self.covariates, covariates=self.covariates, ordered=True, tails=True
+            job.without_modes(), keep=read, covariates=read, ordered=True, tails=True, design=not self.known, cuts=cuts
         )
-        self.draws = whole_number("draws", draws, 0, sampling.MAX_DRAWS)
-        self.known = known or model.n_parameters == 0
-        self.exact = lacks_held_out(model) is None
-        self.checks = _checks(self.job, names(only), known=self.known)
-        self._of_clusters = [each for each in self.checks if isinstance(each, ClusterCheck)]
-        self._of_records = [each for each in self.checks if not (each.absent or isinstance(each, ClusterCheck))]
+        checks = [each for each in checks if not each.absent]
+        self._plan = Plan(self.job, checks, Refit(self.job, known=self.known), self.draws, listed, linked)
 
-    def run(self) -> Checked:
-        return stream.run(self.job, self.batch, self.finish)
+    def run(self, watch: Watcher | None = None) -> Checked:
+        def finish(pieces: Iterable[Examined]) -> Checked:
+            if watch:
+                watch.clear()
+            return self._finished(list(pieces), watch)
 
-    def lack_sequential(self, batch: Batch) -> np.ndarray:
-        """The groups that are judged on conditional residuals, since they have no sequential ones."""
-        lacking = np.full(len(batch.status), not self.exact)
-        if self.exact and batch.factors and batch.n:
-            lacking[list(invalid_groups(batch, "marginal"))] = True
-        return lacking
+        return stream.run(self.job, lambda batch: self.batch(batch, watch), finish)
 
-    def batch(self, batch: Batch) -> _Examined:
-        lacking = self.lack_sequential(batch)
-        if self.exact and batch.partial and lacking.any():
-            raise stream.CannotCut  # all of a group's records need the same target
-        if lacking.all() or not lacking.any():
-            return self._examine(batch, exact=self.exact and not lacking.any())
-        first = self._examine(batch.only(~lacking), exact=True)
-        second = self._examine(batch.only(lacking), exact=False)
-        from_second = lacking.repeat(len(self.checks))
-        table = pa.concat_tables([first.table, second.table])
-        table = table.take(np.arange(len(from_second)) + len(from_second) * from_second)
-        return first._replace(table=table, outliers=most_extreme([first.outliers, second.outliers], self.listed))
-
-    def _examine(self, batch: Batch, *, exact: bool) -> _Examined:
-        zeros = any(isinstance(each, Zeros) for each in self._of_records)
-        observed = resampling.observed_residuals(batch, exact=exact, zeros=zeros) if batch.n else None
-        # Trouble with simulated data is no fault of the group's own records, so it gets a status apart.
-        simulated, findings = dataclasses.replace(batch, status=batch.status.copy()), []
-        if observed and self._of_records and (exact or self.draws):
-            findings.append(resampling.findings(simulated, self._of_records, observed, 0 if exact else self.draws))
-        if observed and self._of_clusters and self.draws:
-            findings.append(clusters.findings(simulated, self._of_clusters, self.draws))
+    def batch(self, batch: Batch, watch: Watcher | None = None) -> Examined:
+        plan, status, none = self._plan, batch.status.copy(), np.empty(0)
+        outliers, verdicts = [listed(batch, none.astype(int), none, none)], [dict[str, Verdict]() for _ in status]
         if batch.partial:
-            findings, verdicts = [each.gathered() for each in findings], {}
-        else:
-            findings, verdicts = [], self._verdicts(Totals.of(batch, {}, {}), findings, exact=exact)
-        status = simulated.status
-        status[status != OK] = f"{SKIPPED}in data simulated from the model, " + status[status != OK]
+            return Examined(Totals.of(batch, {}, {}), None, outliers[0])
+        theta, work = (
+            np.zeros((len(status), plan.refit.space.size)),
+            functools.partial(judge, plan, also=lambda *_: None),
+        )
+        for rows, found in in_lots(batch, plan.refit.sample(batch), plan.refit.space, work, _GROUPS) if batch.n else ():
+            status[rows], theta[rows] = found.status, found.theta
+            outliers += found.outliers
+            for row, own in zip(rows, found.verdicts, strict=True):
+                verdicts[row] = own
+        if watch and (batch.n and OK in status[batch.live]):
+            watch(plan.refit.applied(batch.only(status == OK), theta))
         totals = Totals.of(batch, {}, {"check": status})
-        extreme = listing(batch, observed.z[0] if observed else np.empty(0), _target(exact=exact), self.listed)
-        table = None if batch.partial else self._table(totals, verdicts, exact=exact)
-        return _Examined(totals, findings, extreme, batch.unfinished, table)
+        return Examined(totals, self._table(totals, verdicts), most_extreme(outliers, plan.listed))
 
-    def _verdicts(self, totals: Totals, findings: list[Findings], *, exact: bool) -> dict[str, Verdict]:
-        least = 1 + other_parameters(self.job.model)  # without n_fixed, an intercept is all that is sure
-        parameters = np.asarray(0 if self.known else totals.constants.get("parameters", least))
-        verdicts: dict[str, Verdict] = {}
-        for each in findings:
-            verdicts |= each.verdicts(parameters, exact=exact and each.checks is self._of_records)
-        return verdicts
+    def _table(self, totals: Totals, verdicts: list[dict[str, Verdict]]) -> pa.Table:
+        rows, labels = list[Verdict](), totals.labels
+        for status, own in zip(totals.status("check"), verdicts, strict=True):
+            own = own | self._absent
+            rows += [own[name] if status == OK else Verdict(status=status) for name in self.targets]
+        columns = {
+            name: labels[name].take(np.arange(len(verdicts)).repeat(len(self.targets))) for name in labels.column_names
+        }
+        columns |= {"check": [*self.targets] * len(verdicts), "target": [*self.targets.values()] * len(verdicts)}
+        for name in _COLUMNS[2:]:
+            kind = pa.float64() if name in (*_NUMBERS, "effect") else pa.int64() if name == "lead" else pa.string()
+            values = [getattr(row, name) if row.status == OK or name == "status" else None for row in rows]
+            columns[name] = pa.array(values, kind, from_pandas=True)
+        return pa.table(columns)
 
-    def _table(self, totals: Totals, verdicts: dict[str, Verdict], *, exact: bool) -> pa.Table:
-        blocks, group = [], totals.status("check")
-        for each in self.checks:
-            target = "marginal" if isinstance(each, ClusterCheck) else _target(exact=exact)
-            lacking = SKIPPED + (each.absent or "it needs simulation, and draws is 0")
-            verdict = verdicts.get(each.name) or Verdict(np.nan, np.nan, None, np.nan, lacking)
-            status = np.where(group == OK, verdict.status, group)
-            status = np.where((status == OK) & np.isnan(verdict.p_value), _OVERFLOW, status)
-            numbers = {"statistic": verdict.statistic, "expected": verdict.expected, "p_value": verdict.p_value}
-            values = {key: np.where(status == OK, x, np.nan) for key, x in numbers.items()}
-            direction = np.where(status == OK, verdict.direction, np.array(None))
-            blocks.append({"check": each.name, "target": target} | values | {"direction": direction, "status": status})
-        return long_table(totals.labels, blocks)
+    def _finished(self, pieces: list[Examined], watch: Watcher | None) -> Checked:
+        plan = self._plan
+        tables, outliers = [each.table for each in pieces if each.table is not None], [each.outliers for each in pieces]
+        large = LargeGroups(self.job, [(each.totals, each.table is None) for each in pieces], plan.refit.sample)
 
-    def finish(self, pieces: Iterator[_Examined]) -> Checked:
-        tables, extreme, held = [], [], None
-        for piece in pieces:
-            extreme.append(piece.outliers)
-            if piece.table is not None:
-                tables.append(piece.table)
-                continue
+        def also(records: Records, theta: np.ndarray) -> None:
+            if watch:
+                watch(plan.refit.applied(records.batch, theta[records.sample.index]))
+
+        if large.totals is not None:
+            status = large.totals.status("group")
+            found = Findings(status, [{}] * len(status), np.empty(0), [])
             with np.errstate(all="ignore"):
-                held = piece if held is None else _joined(held, piece)
-                if not piece.unfinished:
-                    verdicts = self._verdicts(held.totals, held.findings, exact=self.exact)
-                    tables.append(self._table(held.totals, verdicts, exact=self.exact))
-                    held = None
-        return Checked(pa.concat_tables(tables), most_extreme(extreme, self.listed))
-
-
-def _target(*, exact: bool) -> str:
-    return "sequential" if exact else "conditional"
-
-
-def _joined(first: _Examined, second: _Examined) -> _Examined:
-    """Two parts of one group. A part with no record in use has no findings."""
-    both = list(map(Findings.joined, first.findings, second.findings)) or first.findings or second.findings
-    return second._replace(totals=merge([first.totals, second.totals]), findings=both)
+                found = judge(plan, large.parts, status, also) if OK in status else found
+            tables.append(
+                self._table(
+                    large.totals._replace(statuses=large.totals.statuses | {"check": found.status}), found.verdicts
+                )
+            )
+            outliers += found.outliers
+        order = (large.order[:, None] * len(self.targets) + np.arange(len(self.targets))).ravel()
+        counts = (sum(int(each.totals.sums[key].sum()) for each in pieces) for key in ("n_records", "n_missing"))
+        return Checked(pa.concat_tables(tables).take(order), most_extreme(outliers, plan.listed), *counts)

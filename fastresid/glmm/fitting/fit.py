@@ -1,9 +1,8 @@
 """Fits a model by maximum likelihood, to one set of records or to many side by side."""
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,25 +13,23 @@ from fastresid.engine import stream
 from fastresid.engine.binding.batch import OK, Batch
 from fastresid.engine.binding.job import Job
 from fastresid.engine.device.runtime import Runtime
-from fastresid.engine.likelihood.maximum import Fitted, Part, Task, maximise
+from fastresid.engine.likelihood.maximum import Fitted, Task, maximise
 from fastresid.engine.likelihood.sample import Sample
 from fastresid.engine.likelihood.space import Space
 from fastresid.errors import FailedGroupsWarning, FastresidError, FastresidWarning, names
 from fastresid.glmm.fitting import templates
+from fastresid.glmm.fitting.groups import LargeGroups, Parts, in_lots, summed
 from fastresid.glmm.fitting.methods import chosen_method, is_linear, refuse_crowded, takes_quadrature
 from fastresid.glmm.requests import refuse_clashes
 from fastresid.glmm.totals import Totals, failed_groups, long_table, merge
 from fastresid.io.exports import find_export
 from fastresid.io.sources import open_source
-from fastresid.io.values.labels import describe
 from fastresid.model.files import ModelLike, resolve_inputs
 from fastresid.model.fit import Fit
 from fastresid.model.glmm import GLMM
 from fastresid.settings import Settings
 
 MAX_PARAMETERS = 500
-_LOT = 1 << 17  # records that are fitted side by side, in one thread
-_ENTRIES = 1 << 20  # of their groups' information matrices
 _COLUMNS = ["parameter", "estimate", "std_error", "n_records", "n_missing", "loglik", "n_parameters", "aic"]
 _COLUMNS += ["method", "reml", "singular", "status", "converged"]
 
@@ -84,7 +81,8 @@ def fit(
     _refuse_unfittable(job, space, reml=reml)
     laplace = reml or name == "laplace" or not takes_quadrature(job.model)
     count = _count_parameters(space, start)
-    totals, fitted = _run(Task(job, space, start, laplace, bool(reml)))
+    vector = None if start is None else space.unreported(templates.numbers_of(start, space)[None])
+    totals, fitted = _run(Task(job, space, vector, laplace, bool(reml)))
     return _result(records, job, space, totals, fitted, _Method(name, bool(reml), count))
 
 
@@ -120,66 +118,31 @@ class _Method(NamedTuple):
     parameters: int
 
 
-class _Piece(NamedTuple):
-    """Of one batch. A group that spans several is fitted later."""
-
-    totals: Totals
-    fitted: Fitted
-    spans: bool
+def _fitted(task: Task, parts: Parts, status: np.ndarray) -> Fitted:
+    return maximise(task, summed(parts), status)
 
 
-def _joined(parts: Iterable[Any]) -> Any:
-    return jax.tree.map(lambda *x: np.concatenate(x), *parts)
-
-
-def _fit_batch(task: Task, batch: Batch) -> _Piece:
+def _fit_batch(task: Task, batch: Batch) -> tuple[Totals, Fitted | None]:
     totals, fitted = Totals.of(batch, {}, {}), Fitted.none(batch.status, task.space.size)
-    if not batch.n:
-        return _Piece(totals, fitted, batch.partial)
-    sample = Sample.of(batch)
-    refuse_crowded(batch, sample)
-    if batch.partial:
-        return _Piece(totals, fitted, spans=True)
-
-    def fit_lot(own: Sample) -> Fitted:
-        part = Part(dataclasses.replace(own, index=np.arange(len(own.index))))
-        return maximise(task, lambda function: function(part), batch.status[own.index])
-
-    lots = sample.lots(_LOT, max(_ENTRIES // task.space.size**2, 1))
-    for rows, found in task.job.runtime.map(lambda lot: ((own := lot()).index, fit_lot(own)), lots):
-        for whole, part in zip(fitted, found, strict=True):
-            whole[rows] = part
-    return _Piece(totals, fitted, spans=False)
-
-
-def _streamed(job: Job, rows: dict[str, int], function: Callable[[Part], Any]) -> Any:
-    """The sum of `function` over the batches of the groups that span several. Each call reads the records again."""
-
-    def work(batch: Batch) -> Any:
-        if batch.partial and batch.n:
-            return function(Part(dataclasses.replace(Sample.of(batch), index=np.array([rows[batch.name(0)]]))))
-        return None
-
-    def add(total: Any, part: Any) -> Any:
-        return total if part is None else part if total is None else jax.tree.map(np.add, total, part)
-
-    return stream.run(job, work, lambda parts: functools.reduce(add, parts))
+    if batch.n:
+        refuse_crowded(batch, sample := Sample.of(batch))
+        lots = [] if batch.partial else in_lots(batch, sample, task.space, functools.partial(_fitted, task))
+        for rows, found in lots:
+            for whole, part in zip(fitted, found, strict=True):
+                whole[rows] = part
+    return totals, None if batch.partial else fitted
 
 
 @np.errstate(all="ignore")  # a step that overflows is refused
 def _run(task: Task) -> tuple[Totals, Fitted]:
     pieces = stream.run(task.job, functools.partial(_fit_batch, task), list)
-    totals = merge(piece.totals for piece in pieces)
-    spanning = [describe(piece.totals.labels, 0) if piece.spans else None for piece in pieces]
-    firsts = [k for k, name in enumerate(spanning) if name is None or not k or name != spanning[k - 1]]
-    fitted = _joined(pieces[k].fitted for k in firsts)
+    totals, results = merge(own for own, _ in pieces), [fitted for _, fitted in pieces if fitted is not None]
+    large = LargeGroups(task.job, [(own, fitted is None) for own, fitted in pieces])
+    if large.totals is not None:
+        status = large.totals.status("group")
+        results.append(_fitted(task, large.parts, status) if OK in status else Fitted.none(status, task.space.size))
+    fitted = jax.tree.map(lambda *x: np.concatenate(x)[large.order], *results)
     fitted.status[:] = np.where(totals.status("group") == OK, fitted.status, totals.status("group"))
-    starts = np.cumsum([0, *(len(pieces[k].fitted.status) for k in firsts)])
-    large = {spanning[k]: start for k, start in zip(firsts, starts, strict=False) if spanning[k] is not None}
-    if large and (fitted.status[places := list(large.values())] == OK).any():
-        summed = functools.partial(_streamed, task.job, {str(name): k for k, name in enumerate(large)})
-        for whole, part in zip(fitted, maximise(task, summed, fitted.status[places]), strict=True):
-            whole[places] = part
     return totals, fitted
 
 

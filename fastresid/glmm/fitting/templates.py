@@ -28,7 +28,8 @@ def from_formula(formula: str, source: Source, by: list[str], keys: dict[str, An
             f"The formula has the trials in {own['trials']!r}, not {keys['trials']!r}. Give them once."
         )
     numbers: dict[str, Any] = {key: domain.start(1.0, 1.0) for key, domain in family.parameters.items()}
-    return GLMM(**keys | own | numbers | ({"zero_inflation": 0.5} if keys.get("zero_inflation") else {}))
+    numbers |= {"zero_inflation": 0.5} if keys.get("zero_inflation") else {}
+    return GLMM(**keys | own | numbers)
 
 
 def with_design(model: GLMM, source: Source) -> GLMM:
@@ -94,6 +95,15 @@ def _distinct(wanted: list[str], taken: Sequence[str], *, fold: bool = False) ->
         seen.add(name.casefold() if fold else name)
         out.append(name)
     return out
+
+
+def numbers_of(model: GLMM, space: Space) -> np.ndarray:
+    """In the order of `Space.reported`; NaN where the model names a column. Coefficients come all or none."""
+    fixed = [value for _, value in model.coefficients]
+    values = ["" for _ in fixed] if any(isinstance(value, str) for value in fixed) else fixed
+    values += [x for factor in model.factors for effect in factor for x in (*effect.sd, *(effect.correlation or ()))]
+    values += [model.distribution_parameters[key] for key in space.free.keys]
+    return np.array([np.nan if isinstance(value, str) else value for value in values])
 
 
 def filled(model: GLMM, space: Space, values: Sequence[Value]) -> GLMM:

@@ -42,17 +42,24 @@ class Strips:
         self.never, self._sizes = bounds[0] < 0, bounds[1:] - bounds[:-1]
         self.filled = jnp.arange(width, dtype=jnp.int32)[:, None] < self._sizes  # the slots that hold a record
 
-    def _slots(self) -> Array:
+    def slots(self) -> Array:
+        """Each slot's place among the records."""
         return self._starts + jnp.arange(self._width, dtype=jnp.int32)[:, None]
 
     def arrange(self, tree: Any) -> Any:
         """Each per-record array as (width, strips). Empty slots read on into the next cluster."""
-        slots = self._slots()
+        slots = self.slots()
         return jax.tree.map(lambda x: apart(take(x, slots), self.never) if jnp.ndim(x) == 1 else x, tree)
+
+    def restore(self, tree: Any, count: int) -> Any:
+        """Undoes `arrange`, for arrays of so many records."""
+        places = jnp.where(self.filled, self.slots(), count).ravel()
+        slots = jnp.zeros(count, jnp.int32).at[places].set(jnp.arange(len(places), dtype=jnp.int32), mode="drop")
+        return jax.tree.map(lambda x: take(apart(x, self.never).ravel(), slots), tree)
 
     def arrange_terms(self, z: Any) -> Any:
         """As `arrange`, for `Factor.z`."""
-        return lax.map(lambda x: take(x, self._slots()), z) if is_long(len(z)) else self.arrange(z)
+        return lax.map(lambda x: take(x, self.slots()), z) if is_long(len(z)) else self.arrange(z)
 
     def sums(self, tree: Any) -> Any:
         """Each array in strips summed by cluster."""

@@ -41,7 +41,8 @@ def _divergence_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         excess = (x - primals[1]) / primals[1]
         near = jnp.abs(excess) < 0.2
         excess = jnp.where(near, excess, 0.0)
-        slopes = tuple(jnp.where(near, *pair) for pair in zip((log1p(excess), -excess, 0.0), slopes, strict=True))
+        close: tuple[Any, ...] = log1p(excess), -excess, 0.0
+        slopes = tuple(jnp.where(near, a, b) for a, b in zip(close, slopes, strict=True))
     value = divergence(*primals)
     change = sum(slope * t for slope, t in zip(slopes, tangents, strict=False) if not isinstance(t, SymbolicZero))
     return value, jnp.broadcast_to(change, value.shape)

@@ -1,7 +1,6 @@
-"""Plots of a checked GLMM, and the report of `check`."""
+"""Plots of a checked GLMM."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,18 @@ from scipy import special
 
 from fastresid.engine.binding.job import Job
 from fastresid.errors import FastresidError, names
-from fastresid.glmm.checks import displays, reading
-from fastresid.glmm.checks.check import Checked, Checker
-from fastresid.glmm.checks.displays import COUNT_EDGES, Displays, order_statistics
-from fastresid.glmm.requests import TARGETS
+from fastresid.glmm.checks.check import Checker
+from fastresid.glmm.checks.plots import displays
+from fastresid.glmm.checks.plots.displays import COUNT_EDGES, Displays, order_statistics
 from fastresid.io.exports import find_export
 from fastresid.io.values.columns import is_number
 from fastresid.io.values.labels import clean_labels
 from fastresid.io.values.numbers import as_numbers
-from fastresid.io.values.partition import Partition
 from fastresid.model.fit import Fit
-from fastresid.report.page import write_report
-from fastresid.report.panels import by_level, explain_density, residual_panel
+from fastresid.report.panels import boxes, cloud, explain_density, smooth
 from fastresid.report.style import BLUE, INK, ORANGE, VERMILION, grid, limits, short, styled
 
+_FEW_VALUES = 8  # a number with no more is drawn as a factor is
 _TIE = 2e-5  # twice the relative accuracy of a held-out mean
 
 
@@ -65,9 +62,7 @@ def qq(found: Displays) -> Figure:
 
 @styled
 def quantiles(found: Displays) -> Figure:
-    found.numbers(
-        *(["quantile"] if found.covariates else ["quantile", "fitted"])
-    )  # refuses if there is nothing to draw
+    found.numbers("quantile", *["fitted"] * (not found.covariates))  # refuses if there is nothing to draw
     z = as_numbers(found.columns["quantile"])[0]
     fitted = {f"{found.fitted_target.capitalize()} mean": found.columns["fitted"]} if "fitted" in found.columns else {}
     against, ylim = fitted | found.covariates, limits([z], symmetric=True)
@@ -75,13 +70,13 @@ def quantiles(found: Displays) -> Figure:
     title = f"{found.target.capitalize()} quantile residuals"
     figure, axes = grid(-(-len(against) // columns), columns, title, (3.8, 3), sharex=False)
     for panel, (name, column) in zip(axes.flat, against.items(), strict=False):
-        if is_number(column.type):
+        panel.axhline(0, color=INK, linewidth=0.8, gid="zero")
+        if is_number(column.type) and len(column.unique()) > _FEW_VALUES:
             x = as_numbers(column)[0]
-            residual_panel(panel, x, z, limits([x]), ylim)
+            cloud(panel, x, z, limits([x]), ylim)
+            smooth(panel, x, z)
         else:
-            labels = clean_labels(name, column)
-            levels = Partition.of([labels], len(z))
-            by_level(panel, levels.codes + 1.0, z, labels.take(levels.first), ylim)
+            boxes(panel, clean_labels(name, column), z, ylim)
         panel.set_xlabel(short(name))
     for panel in axes.flat[len(against) :]:
         panel.set_visible(False)
@@ -104,15 +99,30 @@ def _bin_edges(means: np.ndarray, bins: int) -> np.ndarray:
     return np.sort(places[np.arange(bins - 1), crowding.argmin(axis=1)])
 
 
-@styled
-def binned(found: Displays) -> Figure:
+def _bins(found: Displays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each bin of the mean: that mean, the mean residual, and half the width of its band."""
     mean, response, pearson = found.numbers("mean", "response", "pearson")
     bins = int(np.clip(np.sqrt(len(mean)) / 1.5, 2, 50))
     which = np.searchsorted(_bin_edges(mean, bins), mean)
     variance = np.divide(response, pearson, out=np.zeros_like(response), where=pearson != 0) ** 2
     n = np.bincount(which)
     x, y, spread = (np.bincount(which, values)[n > 0] / n[n > 0] for values in (mean, response, variance))
-    half = 1.96 * np.sqrt(spread / n[n > 0])
+    return x, y, 1.96 * np.sqrt(spread / n[n > 0])
+
+
+@styled
+def calibration(found: Displays) -> Figure:
+    x, y, half = _bins(found)
+    figure, ((axes,),) = grid(1, 1, f"Calibration of {found.mean_target} predictions", (5, 4))
+    axes.axline((0, 0), slope=1, color=INK, linewidth=0.8, gid="identity")
+    _against_band(axes, x, x + y, (x - half, x + half), _band_label("95% of bins", found.mean_target))
+    axes.set(xlabel=f"Predicted, in {len(x)} bins", ylabel="Observed")
+    return figure
+
+
+@styled
+def binned(found: Displays) -> Figure:
+    x, y, half = _bins(found)
     figure, ((axes,),) = grid(1, 1, f"Binned {found.mean_target} residuals", (5.5, 3.4))
     axes.axhline(0, color=INK, linewidth=0.8, gid="zero")
     _against_band(axes, x, y, (-half, half), _band_label("95% of bins", found.mean_target))
@@ -144,28 +154,41 @@ def rootogram(found: Displays) -> Figure:
     return figure
 
 
-@styled
-def cluster_means(found: Displays) -> Figure:
-    factors = {key[1]: tally for key, tally in found.tallies.items() if key[0] == "clusters"}
-    if not factors:
-        raise FastresidError("Cluster means need a model with random effects. Give the records, and model=.")
-    figure, (panels,) = grid(
-        1, len(factors), "Cluster means, against new clusters (marginal)", (4.6, 3.6), sharex=False
-    )
-    for axes, (name, tally) in zip(panels, factors.items(), strict=True):
+def _sorted_clusters(found: Displays, kind: str, title: str, words: str) -> Figure:
+    """A panel for each tally of that kind."""
+    tallies = {key[1]: tally for key, tally in found.tallies.items() if key[0] == kind}
+    if not tallies:
+        raise FastresidError("This plot needs a model with random effects that vary. Give the records, and model=.")
+    columns = min(len(tallies), 3)
+    figure, axes = grid(-(-len(tallies) // columns), columns, title, (4.2, 3.4), sharex=False)
+    for panel, (name, tally) in zip(axes.flat, tallies.items(), strict=False):
         n = int(tally[0].sum())
         values, x = order_statistics(tally, _ranks(n)), special.ndtri((_ranks(n) + 0.5) / n)
-        _against_band(
-            axes, x, values[0], (values[1:].min(axis=0), values[1:].max(axis=0)), "95% of simulations, pointwise"
-        )
-        axes.set_xlabel(f"Normal score of the rank among {n:,} clusters ({short(name, 20)})")
-    panels[0].set_ylabel(f"Observed against typical mean ({found.cluster_scale})")
+        band = values[1:].min(axis=0), values[1:].max(axis=0)
+        _against_band(panel, x, values[0], band, "95% of simulations, pointwise")
+        panel.set(title=short(name), xlabel=f"Normal score of the rank among {n:,} clusters")
+    for panel in axes.flat[len(tallies) :]:
+        panel.set_visible(False)
+    for panel in axes[:, 0]:
+        panel.set_ylabel(words)
     return figure
 
 
+@styled
+def cluster_means(found: Displays) -> Figure:
+    title = "Cluster means, against new clusters (marginal)"
+    return _sorted_clusters(found, "clusters", title, f"Observed against typical mean ({found.cluster_scale})")
+
+
+@styled
+def effects(found: Displays) -> Figure:
+    return _sorted_clusters(found, "effects", "Normal QQ plot of the random effects", "Conditional mode, in sds")
+
+
 DISPLAYS: dict[str, Callable[[Displays], Figure]] = {
-    draw.__name__: draw for draw in (qq, quantiles, binned, rootogram, cluster_means)
+    draw.__name__: draw for draw in (qq, quantiles, binned, calibration, rootogram, cluster_means, effects)
 }
+_OF_BINS = ("binned", "calibration")
 
 
 def draw_table(
@@ -176,43 +199,16 @@ def draw_table(
         for option in options:
             raise FastresidError(f"Without a model, the {name} plot has no option {option!r}.")
         return DISPLAYS[name](
-            displays.from_table(table, target, names(x), "response" if name == "binned" else "quantile")
+            displays.from_table(table, target, names(x), "response" if name in _OF_BINS else "quantile")
         )
     if target is not None:
-        raise FastresidError("With a model, the plot takes the target that `check` does. Leave target out.")
-    job = Job.from_keywords(table, model, options)
-    found = displays.from_model(Checker(job, x, draws=0))
+        raise FastresidError("With a model, the plot chooses its own target. Leave target out.")
+    job = Checker(Job.from_keywords(table, model, options), x, draws=0, known=True).job
+    found = displays.Gatherer(job, names(x)).read()
     if not len(found.columns.get("quantile", ())):
         raise FastresidError("No group has results to plot. `check` says why.")
-    if name == "binned" and "response" not in found.columns:
-        raise FastresidError("With a model, the binned plot is for binary outcomes. Give it the result of `residuals`.")
+    if name in _OF_BINS and "response" not in found.columns:
+        raise FastresidError(
+            f"With a model, the {name} plot is for binary outcomes. Give it the result of `residuals`."
+        )
     return DISPLAYS[name](found)
-
-
-def _figures(found: Displays) -> Iterator[tuple[str, Figure]]:
-    if not len(found.columns.get("quantile", ())):
-        return
-    yield "Under the model the points follow the band. It is pointwise, so a few may leave it by chance.", qq(found)
-    yield "Under the model there is no pattern. The orange marks are means of bins or levels.", quantiles(found)
-    if "response" in found.columns:
-        yield "Residuals averaged in bins of the predicted probability.", binned(found)
-    if "counts" in found.tallies:
-        yield "Bars hang from the expected curve: one that ends below zero is a count seen too often.", rootogram(found)
-    if any(key[0] == "clusters" for key in found.tallies):
-        yield "Sorted cluster means, and where those of simulated clusters fall.", cluster_means(found)
-
-
-def write_check_report(path: str | os.PathLike[str], checker: Checker, checked: Checked) -> None:
-    job, (table, outliers) = checker.job, checked
-    random = ", ".join(f"{block.cluster} ({', '.join(block.terms)})" for block in job.model.random) or "none"
-    facts = {"Model": f"{job.family} outcome {job.model.outcome}, {job.link} link", "Random effects": random}
-    if job.by:
-        groups, empty = len(table) // len(checker.checks), len(reading.untested(table, job.by))
-        facts["Groups"] = f"{groups:,} by {', '.join(job.by)}, of which {groups - empty:,} have results"
-        facts["Groups"] += "; the figures pool them"
-    facts |= {f"Target {name}": TARGETS[name] for name in table["target"].unique().to_pylist()}
-    facts["Random numbers"] = f"seed {job.seed}; {checker.draws:,} draws where there is no exact reference"
-    notes = [*reading.leads(table), *reading.CAUTIONS, reading.outlier_note(table, 0)]
-    tables = {"Checks": table, "The most extreme records": outliers}
-    figures = _figures(displays.from_model(checker))
-    write_report(path, "Checks of a fitted model", facts, tables, notes, figures, facts_heading="What was checked")

@@ -6,15 +6,13 @@ The score is then the posterior mean of the score given u, and the information f
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from fastresid.kernels.families.base import FLOOR, Data, Family, log_ratio, without_weights
-from fastresid.kernels.links import Link
+from fastresid.kernels.families.base import FLOOR
+from fastresid.kernels.likelihood.tile import Density, Tile
 from fastresid.kernels.numerics import matrices, segments
 from fastresid.kernels.numerics.elementary import exp, log
 from fastresid.kernels.numerics.special import ordered
@@ -30,50 +28,13 @@ class Free(NamedTuple):
 
 class Inputs(NamedTuple):
     x: tuple[Any, ...]  # each coefficient's covariate; None for an intercept
-    rule: Any  # (1 + terms, places): each node's log weight, and its place in posterior sds
-    nodes: Any  # that are in use
+    rule: Any  # a table of each node's log weight and its place in posterior sds; and how many nodes are in use
 
 
 class Likelihood(NamedTuple):
     value: Any
     score: Any = None
     information: Any = None
-
-
-Density = Callable[..., Array]  # of each record, from the predictor and then each free parameter of the family
-
-
-def _density(family: Family, link: Link, keys: Sequence[str], d: Data, exp_eta: Any, *, constant: bool) -> Density:
-    """The part of the log density that is `constant` in the mean, or the other part."""
-
-    def density(eta: Array, *values: Array) -> Array:
-        own = without_weights(family, d._replace(parameters=d.parameters | dict(zip(keys, values, strict=True))))
-        value = family.log_constant(own) if constant else log_ratio(family, link.mean(eta, exp_eta), own)
-        margin = None if constant else link.margin(eta, family.means)
-        return jnp.broadcast_to(value if margin is None else jnp.where(margin > 0, value, -jnp.inf), eta.shape)
-
-    return density
-
-
-def _derivative(density: Density, *order: int) -> Density:
-    """In each of these arguments in turn."""
-
-    def slope(function: Density, k: int, *at: Array) -> Array:
-        return jax.jvp(lambda x: function(*at[:k], x, *at[k + 1 :]), (at[k],), (jnp.ones_like(at[k]),))[1]
-
-    return functools.reduce(lambda function, k: functools.partial(slope, function, k), order, density)
-
-
-def record_derivatives(
-    family: Family, link: Link, keys: tuple[str, ...], orders: tuple[tuple[int, ...], ...], d: Data, eta: Array
-) -> list[Array]:
-    """Of each record's whole log density. In an order, 0 is the predictor, and k is the kth key from 1."""
-    at = eta, *(d.parameters[key] for key in keys)
-    varying, constant = (_density(family, link, keys, d, None, constant=part) for part in (False, True))
-    return [
-        _derivative(varying, *order)(*at) + (0.0 if 0 in order else _derivative(constant, *order)(*at))
-        for order in orders
-    ]
 
 
 class _Sums(NamedTuple):
@@ -86,16 +47,12 @@ class _Sums(NamedTuple):
     curvatures: Any = None  # by record, for each pair of channels
 
 
-class _Tile:
+class _Tile(Tile):
     """A parameter acts through a channel: the predictor, the predictor times a part of u, or a family's parameter."""
 
     def __init__(self, free: Free | None, scene: Scene, x: tuple[Any, ...], *, whole: bool) -> None:
-        self.scene, self.free, self.strips, self.whole = scene, free, scene.strips, whole
-        (self.d, self.typical), self.keys = scene.in_strips, free.keys if free else ()
-        self.own = [self.d.parameters[key] for key in self.keys]
-        self.post = scene.posterior() if scene.factors else None
-        self.z, ones = self.post.factors[0].z if self.post else (), jnp.ones_like(self.typical.eta)
-        self.q = len(self.z)
+        super().__init__(scene, free.keys if free else (), whole=whole)
+        self.free, ones = free, jnp.ones_like(self.typical.eta)
         if free is None:
             return
         z = [ones if values is None else values for values in self.z]
@@ -117,32 +74,13 @@ class _Tile:
     def _argument(self, channel: int) -> int:
         return max(channel - self.q, 0)
 
-    def _by_record(self, density: Density, eta: Array, *order: int) -> Array:
-        value = _derivative(density, *order)(eta, *self.own)
-        return segments.apart(jnp.where(self.strips.filled, value, 0.0), self.scene.never)
-
-    def _density(self, exp_eta: Any, *, constant: bool) -> Density:
-        return _density(self.scene.family, self.scene.link, self.keys, self.d, exp_eta, constant=constant)
-
-    def _at_strips(self, values: Array) -> Array:
-        return segments.apart(values if self.whole else segments.take(values, self.strips.owners), self.scene.never)
-
-    def _sums(self, values: Array) -> Array:
-        """(..., clusters), from values of shape (..., width, strips) that are 0 in empty slots."""
-        rows = sum((values[..., k, :] for k in range(1, values.shape[-2])), values[..., 0, :])
-        rows = segments.apart(rows, self.scene.never)
-        if self.whole:
-            return rows
-        into = jnp.zeros((*rows.shape[:-1], self.strips.clusters)).at[..., self.strips.owners]
-        return into.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
-
     def _score(self, density: Density, eta: Array, u: Array) -> Array:
         """Of each cluster, given u."""
-        slope = self._by_record(density, eta, 0)
-        of_terms = self._sums(jnp.stack([slope if z is None else z * slope for z in self.z])) if self.q else ()
+        slope = self.by_record(density, eta, 0)
+        of_terms = self.sums(jnp.stack([slope if z is None else z * slope for z in self.z])) if self.q else ()
         of_root = [of_terms[row] * u[column] for column, rows in enumerate(self.rows) for row in rows]
-        of_own = [self._sums(self._by_record(density, eta, k + 1)) for k in range(len(self.keys))]
-        return jnp.concatenate([self._sums(self.covariates[0] * slope), *(x[None] for x in of_root + of_own)])
+        of_own = [self.sums(self.by_record(density, eta, k + 1)) for k in range(len(self.keys))]
+        return jnp.concatenate([self.sums(self.covariates[0] * slope), *(x[None] for x in of_root + of_own)])
 
     def empty(self) -> _Sums:
         zero = jnp.zeros(self.strips.clusters)
@@ -155,9 +93,9 @@ class _Tile:
 
     def add(self, sums: _Sums, u: Array, log_weight: Any) -> _Sums:
         """With one more node."""
-        eta, exp_eta = self.post.predictor([u]) if self.post else self.typical[:2]
-        density = self._density(exp_eta, constant=False)
-        height = log_weight + self._sums(self._by_record(density, eta)) - sum(x * x for x in u) / 2
+        eta, exp_eta = self.predictor(u)
+        density = self.density(exp_eta, constant=False)
+        height = log_weight + self.sums(self.by_record(density, eta)) - sum(x * x for x in u) / 2
         rise = jnp.where(height > FLOOR, height - sums.top, -jnp.inf)
         lesser = exp(-jnp.abs(rise))
         new, old = (segments.apart(x, self.scene.never) for x in ordered(rise > 0, 1.0, lesser))
@@ -165,9 +103,9 @@ class _Tile:
         if self.free is None:
             return _Sums(top, mass)
         score = segments.apart(jnp.where(new > 0, self._score(density, eta, u), 0.0), self.scene.never)
-        second = functools.cache(lambda a, b: self._by_record(density, eta, a, b))
-        scales: list[Any] = [1.0, *map(self._at_strips, u), *[1.0] * len(self.keys)]
-        kept, weight = self._at_strips(old), self._at_strips(new)
+        second = functools.cache(lambda a, b: self.by_record(density, eta, a, b))
+        scales: list[Any] = [1.0, *map(self.at_strips, u), *[1.0] * len(self.keys)]
+        kept, weight = self.at_strips(old), self.at_strips(new)
         curvatures = [
             kept * x + jnp.where(weight > 0, weight * scales[a] * scales[b] * second(*map(self._argument, (a, b))), 0.0)
             for (a, b), x in zip(self.pairs, sums.curvatures, strict=True)
@@ -184,25 +122,25 @@ class _Tile:
             if a == b and matrices.is_long(len(left)):
                 blocks[a, b] = segments.outer_sums(left, curvature, self.strips.owners, self.strips.clusters)
             else:
-                blocks[a, b] = self._sums((left * curvature)[:, None] * right)
+                blocks[a, b] = self.sums((left * curvature)[:, None] * right)
             blocks[b, a] = matrices.transpose(blocks[a, b])
         channels = range(len(self.covariates))
         return jnp.concatenate([jnp.concatenate([blocks[a, b] for b in channels], axis=1) for a in channels])
 
     def result(self, sums: _Sums, log_volume: Any) -> Likelihood:
-        constant = functools.partial(self._by_record, self._density(None, constant=True), self.typical.eta)
-        value = sums.top + log(sums.mass) + log_volume + self._sums(constant())
+        constant = functools.partial(self.by_record, self.density(None, constant=True), self.typical.eta)
+        value = sums.top + log(sums.mass) + log_volume + self.sums(constant())
         if self.free is None:
             return Likelihood(value)
         share = 1 / sums.mass
-        score, of_strips = sums.score * share, self._at_strips(share)
+        score, of_strips = sums.score * share, self.at_strips(share)
         curvatures = [
             x * of_strips + (constant(a - self.q, b - self.q) if a > self.q else 0.0)
             for (a, b), x in zip(self.pairs, sums.curvatures, strict=True)
         ]
         information = score[:, None] * score - sums.square * share - self._complete(curvatures)
         for k in range(len(self.keys)):
-            score = score.at[k - len(self.keys)].add(self._sums(constant(k + 1)))
+            score = score.at[k - len(self.keys)].add(self.sums(constant(k + 1)))
         return Likelihood(value, score, information)
 
 
@@ -212,13 +150,5 @@ def cluster_likelihoods(free: Free | None, whole: bool, scene: Scene, inputs: In
     Without random effects there is one node, and a cluster is any stretch of records.
     """
     tile = _Tile(free, scene, inputs.x, whole=whole)
-    if tile.post is None:
-        return Finished(by_cluster=tile.result(tile.add(tile.empty(), jnp.zeros((0, 1)), 0.0), 0.0))
-    axes = matrices.cholesky(matrices.inverse(tile.post.derivatives(scene.u)[1][0]))
-
-    def add(k: Array, sums: _Sums) -> _Sums:
-        node = lax.dynamic_index_in_dim(inputs.rule, k, 1, allow_negative_indices=False)
-        return tile.add(sums, scene.u[0] + matrices.times(axes, node[1:]), node[0])
-
-    sums = lax.fori_loop(jnp.int32(0), inputs.nodes, add, tile.empty())
-    return Finished(by_cluster=tile.result(sums, sum(log(axes[k, k]) for k in range(tile.q))))
+    log_volume = sum(log(tile.axes[k, k]) for k in range(tile.q))
+    return Finished(by_cluster=tile.result(tile.over_nodes(inputs.rule, tile.add, tile.empty()), log_volume))

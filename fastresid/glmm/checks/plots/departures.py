@@ -1,7 +1,7 @@
-"""New-cluster predictive checks: do cluster means spread as the random-effects distribution says they should?"""
+"""How far each cluster's mean lies from its typical mean, in the records and in new clusters."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,53 +9,9 @@ import numpy as np
 from fastresid.engine.binding.batch import Batch, Grouping
 from fastresid.engine.binding.job import Job
 from fastresid.engine.execution import direct, sampling
-from fastresid.glmm.checks.evidence import Check, Findings, Prepared
 from fastresid.kernels.families.base import Data
 from fastresid.kernels.links import POSITIVE, UNIT
-from fastresid.kernels.numerics.segments import Largest
 from fastresid.kernels.stages import Wanted
-
-MIN_CLUSTERS = 3
-
-
-class ClusterCheck(Check):
-    """Its design is the number of clusters, and its sums come from their departures."""
-
-    stem: str
-
-    def __init__(self, job: Job, factor: int) -> None:
-        factors, self.factor = job.model.factors, factor
-        self.name = self.stem if len(factors) == 1 else f"{self.stem}:{factors[factor][0].cluster}"
-
-    def prepare(self, batch: Batch) -> Prepared:
-        return Prepared(batch.count_clusters(batch.factors[self.factor]))
-
-    def sums(self, batch: Batch, departure: np.ndarray) -> Any:
-        raise NotImplementedError
-
-    def skips(self, design: np.ndarray, parameters: np.ndarray) -> Iterator[tuple[Any, str]]:
-        yield design < MIN_CLUSTERS, f"fewer than {MIN_CLUSTERS} clusters"
-
-
-class Spread(ClusterCheck):
-    stem, two_sided = "cluster_spread", True
-
-    def sums(self, batch: Batch, departure: np.ndarray) -> list[np.ndarray]:
-        return [batch.sum_clusters(batch.factors[self.factor], x) for x in (departure, departure * departure)]
-
-    def statistics(self, design: np.ndarray, sums: list[np.ndarray]) -> list[np.ndarray]:
-        (total, squares), n = sums, np.maximum(design, 2)
-        return [np.sqrt(np.maximum(squares - total * total / n, 0) / (n - 1))]
-
-
-class Extremes(ClusterCheck):
-    stem = "cluster_extremes"
-
-    def sums(self, batch: Batch, departure: np.ndarray) -> Largest:
-        return Largest(batch.sum_clusters(batch.factors[self.factor], np.abs(departure), np.maximum))
-
-    def statistics(self, design: np.ndarray, sums: Largest) -> list[np.ndarray]:
-        return [sums.value]
 
 
 def scale_name(job: Job) -> str:
@@ -120,8 +76,3 @@ def departures(batch: Batch, draws: int) -> Iterator[list[np.ndarray]]:
     observed = measured([factor.clusters.sum(d.y[None]) for factor in batch.factors])
     lots = runtime.stream(lambda lot: measured(totals(lot)), sampling.lots(draws, cost, batch.job))
     return itertools.chain([observed], lots)
-
-
-def findings(batch: Batch, checks: Sequence[ClusterCheck], draws: int) -> Findings:
-    lots = ([check.sums(batch, lot[check.factor]) for check in checks] for lot in departures(batch, draws))
-    return Findings(checks, [check.prepare(batch).design for check in checks], lots)

@@ -1,0 +1,1 @@
+"""Integrals over a cluster's posterior: its likelihood, and the means that the checks rest on."""
