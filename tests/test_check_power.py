@@ -34,7 +34,7 @@ FAULTS = {
     "trend:arm": ({"shift": lambda data, rng: 0.2 * (data["h"] < 3)}, 0.07, 0.13),
     "slope:w": ({"shift": lambda data, rng: rng.normal(0, 0.15, 300)[data["g"]] * data["w"]}, 0.11, 0.2),
     "slope:arm": ({"shift": lambda data, rng: rng.normal(0, 0.25, 600)[2 * data["g"] + (data["h"] < 3)]}, 0.18, 0.33),
-    "effects": ({"effects": lambda rng: rng.choice([-0.9, 0.9], 300) + rng.normal(0, 0.4, 300)}, 0.08, 0.4),
+    "effects": ({"effects": lambda rng: rng.choice([-0.9, 0.9], 300) + rng.normal(0, 0.4, 300)}, 0.05, 0.4),
     "cluster_extremes": ({"effects": lambda rng: np.r_[0, 0, 0, 0, 6, rng.normal(size=295)]}, 4, 8),
 }
 

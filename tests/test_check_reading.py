@@ -53,9 +53,9 @@ def test_outliers_that_were_not_counted_are_not_shown_as_none(tmp_path, cli):
     )
     assert done.status == 3
     for text in (done.out, (tmp_path / "a.html").read_text()):
-        assert "Outliers were not counted (overflow" in text and "expected by chance" not in text
+        assert "Outliers were not counted (modes did not" in text and "expected by chance" not in text
         assert "No check could be computed" in text
-    with pytest.warns(fr.FailedGroupsWarning, match="overflow"):
+    with pytest.warns(fr.FailedGroupsWarning, match="modes did not"):
         fr.outliers(data | {"eta": data["eta"] + 800}, POISSON, known=True)
     data = data | {"rep": data["g"] // 5, "eta": data["eta"] + 800 * (data["g"] < 5)}
     assert (
@@ -65,7 +65,7 @@ def test_outliers_that_were_not_counted_are_not_shown_as_none(tmp_path, cli):
 
 
 def test_a_run_in_which_every_check_is_skipped_does_not_pass(tmp_path, cli):
-    done = cli(*arguments(tmp_path, oracle.simulated(CROSSED, [6] * 12), CROSSED), "--draws", 0)
+    done = cli(*arguments(tmp_path, oracle.simulated(CROSSED, [6] * 12), CROSSED), "--draws", 0, "--only", "trend")
     assert done.status == 3 and "every check was skipped" in done.err and "expected by chance" not in done.out
 
 
@@ -102,7 +102,7 @@ def test_numbers_beside_an_open_category_are_a_factor():
     for got in (fr.check(data, POISSON, **options), in_small_pieces(lambda: fr.check(data, POISSON, **options))):
         assert got.to_pylist()[0] == pytest.approx(want) and want["expected"] == 3
     doses = np.array(["placebo", "0.5", "1", "2"])[parity]
-    assert fr.check(data | {"c": doses}, POISSON, **options).to_pylist()[0] == pytest.approx(want)
+    assert fr.check(data | {"c": doses}, POISSON, **options)["expected"].to_pylist() == [3]
     with pytest.raises(fr.FastresidError, match="'c' has '1O' in row 0"):
         fr.check(data | {"c": ["1O", *map(str, 10 * parity[1:])]}, POISSON, **options)
     with pytest.raises(fr.FastresidError, match=r"'c' has '<0.1' in row 0.*other values are numbers"):

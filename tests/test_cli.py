@@ -30,10 +30,10 @@ def test_printed_results_explain_themselves(cli):
     assert "1.23683" in out and "marginal: averaged over" in out and "falls below 1 in correct models" in out
     out = cli("check", *FIT, "--draws", 19).out
     for words in (
-        "sequential: given",
-        "treated as known",
-        "Biased estimates",
-        "not proof of fit",
+        "Taken together",
+        "maximum-likelihood fit",
+        "does not tell the cause",
+        "no proof of fit",
         "expected by chance",
     ):
         assert words in out
@@ -127,4 +127,4 @@ def test_plots_of_a_checked_model(cli, tmp_path):
         fr.plot(table, "rootogram")
 
     assert cli("check", *FIT, "--draws", 19, "--report", tmp_path / "check.html").status == 0
-    assert (tmp_path / "check.html").read_text().count("<img") == 4
+    assert (tmp_path / "check.html").read_text().count("<img") == 5

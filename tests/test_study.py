@@ -127,7 +127,7 @@ def test_every_replicate_is_accounted_for(study, tmp_path, cli):
     ]
     want += ["ok", "ok", "duplicate", "invalid records", "ok", "ok"] + ["ok"] * 8 + ["missing records"] * 5
     assert summary["status"][::2].str.split(":").str[0].tolist() == [*want, "unreadable file"]
-    assert len(checks) == 26 * 7 and checks["p_value"].notna().sum() == 12 * 7
+    assert len(checks) == 26 * 11 and checks.query("check == 'overall'")["p_value"].count() == 12
     np.testing.assert_array_equal(
         overview[["n_planned", "n_analysed", "n_failed", "n_singular", "n_unreadable"]],
         [[12, 4, 8, 0, 0], [13, 8, 5, 1, 0], [0, 0, np.nan, np.nan, 1]],

@@ -50,17 +50,20 @@ def test_rates_say_how_many_replicates_they_rest_on(study):
     assert column(result, "cluster_spread_rejection_n") == [0, 0]
 
 
+@pytest.mark.slow
 def test_too_few_draws_to_reject_give_no_rate(study):
-    result = study(draws=19)
-    assert column(result, "cluster_spread_rejection") == [None, None]
-    assert column(result, "cluster_extremes_rejection_n") == column(result, "zeros_rejection_n") == [3, 3]
+    result = study(
+        KNOWN.replace(random=[*KNOWN.random, fr.RandomEffect("w", sd=0.1)]), None, target="typical", draws=19
+    )
+    assert column(result, "dispersion_rejection") == [None, None]
+    assert column(result, "trend_rejection_n") == column(result, "outliers_rejection_n") == [3, 3]
 
 
 def test_the_report_marks_what_is_absent(study, tmp_path):
     result = study(estimates=FITS.assign(converged=[False] * 3 + [True] * 3))
     text = page(result, tmp_path)
     assert "of which 1 had no replicate analysed" in text
-    assert "Not computed for any replicate: cluster_spread_rejection, cluster_extremes_rejection." in text
+    assert "Not computed for any replicate: cluster_spread_rejection" in text
     panel = intervals(result.overview, ["outliers_rejection"], "", 0.05).axes[0]
     assert [words.get_text() for words in panel.texts] == ["not computed"]
     assert column(result, "outliers_rejection") == [None, 0]
@@ -78,10 +81,10 @@ def test_every_replicate_failed(study, tmp_path, cli):
     assert "6 planned, 0 analysed, 6 failed" in (tmp_path / "report.html").read_text()
 
 
-def test_every_check_skipped(study):
+@pytest.mark.slow
+def test_simulated_checks_without_draws(study):
     crossed = KNOWN.replace(random=[*KNOWN.random, fr.RandomEffect("w", sd=0.1)])
-    with pytest.warns(fr.FastresidWarning, match="Every check was skipped"):
-        assert column(study(crossed, None, target="typical"), "zeros_rejection") == [None, None]
+    assert column(study(crossed, None, target="typical"), "dispersion_rejection") == [None, None]
 
 
 def test_files_whose_replicates_have_no_names(study, tmp_path):

@@ -35,6 +35,7 @@ def visits(replicates, count, clusters):
     return pd.DataFrame({"rep": rep, "visit": visit, "g": g, "x": 0.0}), effects
 
 
+@pytest.mark.slow
 def test_independent_rare_events_are_no_duplicates(tmp_path):
     frame, effects = visits(2000, 20, 10)
     frame["y"] = np.random.default_rng(1).binomial(1, expit(-3 + effects))
@@ -45,6 +46,7 @@ def test_independent_rare_events_are_no_duplicates(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["common", "large sd", "steep", "omitted term", "rounded", "capped", "no clusters"])
+@pytest.mark.slow
 def test_a_design_may_repeat_on_purpose(run, kind):
     rng, (frame, effects) = np.random.default_rng(2), visits(200, 8, 10)
     dose = rng.normal(size=(200, 4, 10))[frame["rep"], frame["visit"] % 4, frame["g"]]  # the same in both periods

@@ -23,6 +23,7 @@ _LEVEL = 1e-6  # nor has one along which the records carry less information than
 # In so few records, an sd with so large a standard error may have other summits. These starts look for them.
 _FEW, _VAGUE, _OTHER_SDS, _HIGHER = 5000, 0.25, (0.02, 5.0), 1e-4
 _MANY, _SLACK = 20_000, 1e-4  # records; and beyond them the decrement that may be left, for each root of their number
+_LENIENT_TOP = 7  # the highest rung that a check tries: beyond it, an sd has nearly always run off
 _FAR = 9.0  # a family's parameter has run off if its logarithm is this large, and its standard error too
 _UNIDENTIFIED = 1e-8, 1e-5  # the information's least eigenvalue, scaled: where it is exact, and where it is measured
 _REASONS = {
@@ -91,6 +92,8 @@ def _climb(task: Task, summed: Summed, ground: Ground) -> Climb:
     terms = sum(len(effect.terms) for effect in job.model.random)
     exact = not terms or is_linear_gaussian(job.family, job.link)
     top = None if task.laplace else MAX_STEPS if exact else quadrature.top_rung(terms)
+    if task.lenient and top and not exact:
+        top = _LENIENT_TOP
     return Climb(evaluate, ground.axes, ground.limits(), top)
 
 

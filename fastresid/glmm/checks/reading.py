@@ -28,7 +28,7 @@ _LEADS = {
         "{wider}, or a random effect for each record",
         "genpois or another family that allows less spread, and look for repeated records",
     ),
-    "uniformity": _Lead("about {effect:.1%} of the outcomes' distribution is out of place", "another family or link"),
+    "uniformity": _Lead("about {effect:.1%} of the outcomes are out of place", "another family or link"),
     "zeros": _Lead(
         "there are {effect:.3g} times as many zeros as the model expects",
         "zero inflation or a hurdle",
@@ -61,7 +61,7 @@ _LEADS = {
         "the variance differs {effect:.3g}-fold with {x}", "a dispersion model in {x}", "a dispersion model in {x}"
     ),
     "effects": _Lead(
-        "about {effect:.1%} of the random effects' distribution is out of place",
+        "about {effect:.1%} of the clusters are out of place",
         "a covariate that tells the clusters apart, or another link",
     ),
     "cluster_spread": _Lead("the sd may be {effect:+.2g} from the one given", "a larger sd", "a smaller sd"),
@@ -71,28 +71,31 @@ _LEADS = {
 }
 _WIDER = {"poisson": "nbinom2", "truncated_poisson": "truncated_nbinom2", "binomial": "betabinomial"}
 # Many faults show in these. Their evidence is discounted, so that a check for one fault comes first if it is as strong.
-_VAGUE = {"uniformity": 0.7, "outliers": 0.5, "cluster_extremes": 0.7}
+_VAGUE = {"uniformity": 0.7, "outliers": 0.5, "cluster_extremes": 0.8}
 _NEAR = 0.5  # standard errors: estimates that lie nearer to the exact fit are not worth a word
 CAUTIONS = (
     f"A lead is a reason to look, and does not tell the cause. One fault often raises several, and chance alone flags "
-    f"{LEVEL:.0%} of checks, which `overall` allows for.",
+    f"{LEVEL:.0%} of checks, which the overall p-value allows for.",
     "No flag is no proof of fit. On many records a slight fault is flagged too, so read its effect.",
 )
 
 
-def _evidence(name: str, verdict: Verdict, test: Test | None) -> float:
+def _evidence(name: str, verdict: Verdict, tests: dict[str, Test]) -> float:
     """About what the fault's own parameters would add to the log-likelihood, less their cost."""
-    if test is None:
-        square, df = special.ndtri(max(verdict.p_value, 1e-300) / 2) ** 2, 1
+    test, trend = tests.get(name), tests.get("trend:" + name.partition(":")[2])
+    if test is None or name.startswith("effects"):  # one outlying cluster makes much of that statistic
+        square, df = special.ndtri(max(verdict.p_value, 1e-300) / 2) ** 2, 1.0
+    elif verdict.echo and trend:  # a slope that all clusters share makes each cluster's look large
+        square, df = max(test.statistic - verdict.echo * trend.statistic, 0.0) ** 2, 1.0
     else:
-        square, df = (test.statistic**2, 1) if test.signed else (test.statistic, test.df)
+        square, df = (test.statistic**2, 1) if test.signed else (test.statistic, test.expected)
     return float((square - df - df * np.log(max(square / df, 1.0))) * _VAGUE.get(name.partition(":")[0], 1.0))
 
 
 def ranked(verdicts: dict[str, Verdict], tests: dict[str, Test]) -> dict[str, Verdict]:
     """With the flagged ones numbered, from the strongest."""
     flagged = [name for name, verdict in verdicts.items() if verdict.p_value <= LEVEL]
-    flagged.sort(key=lambda name: -round(_evidence(name, verdicts[name], tests.get(name)), 4))
+    flagged.sort(key=lambda name: -round(_evidence(name, verdicts[name], tests), 4))
     return verdicts | {name: verdicts[name]._replace(lead=k) for k, name in enumerate(flagged, 1)}
 
 
@@ -106,16 +109,21 @@ def _worded(row: dict[str, Any], model: GLMM) -> tuple[str, str]:
     return size, (lead.low if row["direction"] == "low" else lead.high).format(**fields)
 
 
+def _quoted(p_value: float) -> str:
+    """Smaller ones lie beyond the simulations, and only their size can be trusted."""
+    return f"p = {p_value:.2g}" if p_value >= 1e-4 else "p < 0.0001"
+
+
 def _of_one(rows: list[dict[str, Any]], model: GLMM) -> list[str]:
     lines, by_name = [], {row["check"]: row for row in rows}
     flagged = sorted((row for row in rows if row["lead"]), key=lambda row: row["lead"])
     if (p := by_name.get("overall", {}).get("p_value")) is not None:
         found = "evidence against" if p <= LEVEL else "no clear evidence against"
         chance = " The leads below may be chance." if flagged and p > LEVEL else ""
-        lines.append(f"Taken together, the checks give {found} the model (p = {p:.2g}).{chance}")
+        lines.append(f"Taken together, the checks give {found} the model ({_quoted(p)}).{chance}")
     for row in flagged:
         size, remedy = _worded(row, model)
-        lines.append(f"Lead: {row['check']} is {row['direction']} (p = {row['p_value']:.2g}): {size}. Try {remedy}.")
+        lines.append(f"Lead: {row['check']} is {row['direction']} ({_quoted(row['p_value'])}): {size}. Try {remedy}.")
     distance, detail = (by_name.get("estimates", {}).get(key) for key in ("statistic", "detail"))
     if distance is not None and (distance > _NEAR or "no standard error" in str(detail)):
         lines.append(f"The estimates lie up to {distance:.2g} standard errors from the exact fit: {detail}.")
@@ -171,9 +179,10 @@ def outlier_note(table: pa.Table, listed: int) -> str:
         return f"Outliers were not counted ({asked['status'][0]}). {heading}".strip() if len(asked) else heading
     found, expected = (pc.sum(rows[name]).as_py() for name in ("statistic", "expected"))
     among = f", in the {len(rows):,} of {len(asked):,} groups that have a count" if len(rows) < len(asked) else ""
-    shown = "." if not listed else ":" if listed >= found else f". The {listed} most extreme:"
+    count = f"{found:,.0f}" if found > 99 or found == round(found) else f"{found:.1f}, counting discrete ones in part"
     chance = f"{expected:,.{0 if expected > 99 else 2}f} expected by chance"
-    return f"Records with a quantile residual beyond {OUTLIER:.2f}{among}: {found:,.0f}, against {chance}{shown}"
+    shown = " The most extreme:" if listed else ""
+    return f"Records with a quantile residual beyond {OUTLIER:.2f}{among}: {count}, against {chance}.{shown}"
 
 
 def untested(table: pa.Table, by: list[str]) -> dict[str, str]:

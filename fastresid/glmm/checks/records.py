@@ -101,8 +101,11 @@ class Records:
         keys = draws.mix(sum((self.cluster_keys(k, records) for k in range(len(batch.factors))), keys))
         order = np.argsort(keys)
         bounds = np.flatnonzero(np.r_[True, keys[order[1:]] != keys[order[:-1]], True])
-        # Records that are alike in everything may take their numbers in any order.
-        keys[order] += (ranks(np.diff(bounds)) + (0 if batch.factors else batch.before)).view(np.uint64)
+        # Records that are alike in everything may take their numbers in any order. Without clusters, earlier batches
+        # may hold more of them.
+        sizes = np.diff(bounds)
+        earlier = 0 if batch.factors else (batch.before * (sizes > 1)).repeat(sizes)
+        keys[order] += (ranks(sizes) + earlier).view(np.uint64)
         return draws.mix(keys)
 
     @functools.cached_property

@@ -15,6 +15,7 @@ from fastresid.glmm.checks.faults.base import Check, Test
 from fastresid.glmm.checks.resampling import Tails, resampled
 
 _MOST_LEVERAGE = 0.9
+_FADED = 0.02  # the weight below which a score is left out
 _ONE_THREAD = 200_000  # multiplications
 # The Monte Carlo error that a p-value may have: this much, or this share of it. Seeds then agree to five times that.
 _ERROR, _SHARE = 0.03 / 5.5, 1 / 3 / 5.5
@@ -54,15 +55,21 @@ def _whitened(covariance: np.ndarray, least: np.ndarray) -> np.ndarray:
     return whitening * ~dependent
 
 
-def _basis(columns: Columns, covariance: np.ndarray, raw: np.ndarray) -> np.ndarray:
-    """(the check's scores, those that can be tested)."""
-    given, own = columns.tested - columns.start, slice(columns.start, columns.end)
-    covariance, least = covariance[own, own], raw[own] * columns.check.least
-    least[:given] = raw[own][:given] * 1e-9
-    if columns.check.form == "highest":
+def _basis(columns: Columns, covariance: np.ndarray, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The combinations of a check's scores that can be tested, as columns; and the weight of each.
+
+    A score's weight fades as less is left of it, so that no p-value jumps with whether it just makes the limit.
+    """
+    check, given, own = columns.check, columns.tested - columns.start, slice(columns.start, columns.end)
+    covariance, least = covariance[own, own], raw[own] * check.least
+    if check.form == "highest":
         covariance = np.diag(covariance.diagonal())
-    basis = _whitened(covariance, least)[:, given:]
-    return basis[:, basis.any(axis=0)]
+    limits = np.r_[raw[own][:given] * 1e-9, least[given:] * (_FADED if check.form == "joint" else 1.0)]
+    basis = _whitened(covariance, limits)[:, given:]
+    lost = least[given:] * basis[given:].diagonal() ** 2  # the least over what is left
+    kept = basis.any(axis=0) & (basis.any(axis=0) & (lost <= 1)).any()
+    weights = np.asarray(check.emphasis or 1.0) / (1 + lost) if check.form == "joint" else np.ones(len(kept))
+    return basis[:, kept], weights[kept] / weights[kept].max(initial=1e-300)
 
 
 def _surprise(p_values: Any) -> Any:
@@ -95,7 +102,7 @@ class Reference:
         raw, to_own = covariance.diagonal(), _whitened(covariance[:own, :own], 1e-10 * covariance.diagonal()[:own])
         regression = to_own.T @ covariance[:own]
         covariance = covariance - regression.T @ regression
-        bases = [_basis(each, covariance, raw) for each in columns]
+        bases, self._emphases = zip(*(_basis(each, covariance, raw) for each in columns), strict=True)
         ends = np.cumsum([0, *(basis.shape[1] for basis in bases)]).tolist()
         self._spans, change = list(map(slice, ends, ends[1:])), np.zeros((len(raw), ends[-1]))
         for each, basis, span in zip(columns, bases, self._spans, strict=True):
@@ -122,18 +129,24 @@ class Reference:
     def _test(self, k: int, totals: np.ndarray, unseen: float, *, smooth: bool) -> tuple[Test, np.ndarray, float]:
         """With the p-values of its totals, and how many normal data sets would measure its variance as well."""
         columns, span, form = self._columns[k], self._spans[k], self._columns[k].check.form
-        df, scores = len(totals), self._scores[:, span]
+        df, scores, emphasis = len(totals), self._scores[:, span], self._emphases[k]
         both_sides = form == "both sides" and df == 1
-        signed, shares = both_sides or form == "highest", self._weights * np.einsum("ij,ij->i", scores, scores)
+        signed, shares = (
+            both_sides or form == "highest",
+            self._weights * np.einsum("ij,ij,j->i", scores, scores, emphasis),
+        )
         # The simulated scores were standardised by themselves, and the observed were not.
         left_out = shares / (1 - np.minimum(shares, _MOST_LEVERAGE))
         observed = self._observed[span] * np.sqrt(shares.sum() / left_out.sum())
-        statistic, draws = (x.max(axis=0) if signed else (x * x).sum(axis=0) for x in (observed, totals))
+        statistic, draws = (
+            x.max(axis=0) if signed else np.einsum("j,j...->...", emphasis, x * x) for x in (observed, totals)
+        )
         tails, loadings = Tails(draws, smooth=smooth), self._loadings[columns.tested : columns.end, span]
         test = Test(
             statistic=float(statistic),
             signed=signed,
             df=df,
+            expected=0.0 if signed else float(emphasis.sum()),
             below=tails.beyond(statistic + unseen, -1) if both_sides else None,
             above=tails.beyond(statistic),
             excess=loadings @ self._observed[span],
@@ -143,7 +156,7 @@ class Reference:
         return (
             test,
             tails.own_p_values(both_sides=both_sides),
-            len(shares) if self._whole else 2 * df / (shares * shares).sum(),
+            len(shares) if self._whole else 2 * (emphasis**2).sum() / (shares * shares).sum(),
         )
 
     def _errors(self, test: Test, sets: float) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ class Refit:
     def _distance(self, status: str, supplied: np.ndarray, best: np.ndarray, errors: np.ndarray) -> Verdict:
         if status != OK:
             return skipped(f"the model is judged as supplied, since it cannot be refitted ({status})")
-        gaps = np.nan_to_num((supplied - best) / errors, posinf=0, neginf=0)
+        gaps = np.nan_to_num((supplied - best) / errors, posinf=0, neginf=0).round(3)  # the fit is no finer
         at_edge = np.flatnonzero(np.isnan(errors) & ~np.isclose(supplied, best, atol=1e-3) & ~np.isnan(supplied + best))
         k = int(np.abs(gaps).argmax())
 
@@ -112,5 +112,6 @@ class Refit:
                 return f"the fit adds {best[k]:.4g} to {'' if self._column else 'the coefficient of '}{self._names[k]}"
             return f"{self._names[k]} is {supplied[k]:.4g}, and {best[k]:.4g} in the fit"
 
-        detail = "; ".join([words(k), *(f"{words(j)}, with no standard error" for j in at_edge[:1])])
-        return Verdict(abs(gaps[k]), 0.0, abs(gaps[k]), detail=detail, side="low" if gaps[k] < 0 else "high")
+        size, edges = abs(gaps[k]), [f"{words(j)}, with no standard error" for j in at_edge[:1]]
+        detail = "; ".join([words(k), *edges] if size else edges) or None
+        return Verdict(size, 0.0, size, detail=detail, side="low" if gaps[k] <= 0 else "high")

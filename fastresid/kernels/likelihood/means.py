@@ -36,7 +36,7 @@ class Terms(NamedTuple):
     own: Any  # the slope in each of the family's parameters
     zero: Any = None  # the score for zero inflation
     zero_chance: Any = None
-    smooth: Any = None  # four Legendre polynomials of the CDF at the outcome, averaged over its step
+    smooth: Any = None  # two Legendre polynomials of the CDF at the outcome, averaged over its step
     score: Any = None  # the normal score of the CDF at the middle of that step, as the other records predict it
     beyond: Any = None  # the share of that step which lies in the outliers' tails
 
@@ -129,10 +129,7 @@ def _cdf(tile: Tile, node: _Node, log_constant: Array) -> tuple[list[Array], _Ta
     lower, upper = ordered(near < 0, jnp.abs(near), jnp.maximum(shares.rest * whole - jnp.abs(near), step / 2))
     tails = _Tails(lower + shares.below * whole, upper + shares.above * whole, whole)
     centre, square = segments.apart(2 * tails.lower * density - 1, never), (step * density) ** 2
-    second, third = centre * centre + square / 3, centre * (centre * centre + square)
-    fourth = centre * centre * (centre * centre + 2 * square) + square * square / 5
-    legendre = centre, (3 * second - 1) / 2, (5 * third - 3 * centre) / 2, (35 * fourth - 30 * second + 3) / 8
-    return [(2 * k + 1) ** 0.5 * x for k, x in enumerate(legendre, 1)], tails
+    return [3**0.5 * centre, 5**0.5 / 2 * (3 * centre * centre + square - 1)], tails
 
 
 def _extremeness(tile: Tile, tails: _Tails, log_density: Array) -> tuple[Array, Array]:

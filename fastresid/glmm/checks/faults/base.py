@@ -63,7 +63,8 @@ class View:
         """By record, its residual times the total that it meets. The cells lie within factor k's clusters, if any."""
         if k is not None and k == self.posterior.lead:
             return self.posterior.pairs(self._nodes, pairs)
-        residual, places = self.terms.residual, np.arange(self.sample.n)
+        # Across clusters the slopes serve as they are: scaled, they would no longer add up to a cluster's effect.
+        residual, places = self.terms.slope if k is None else self.terms.residual, np.arange(self.sample.n)
         cells = np.bincount(places - pairs.put, residual * pairs.put_weight, self.sample.n)
         return residual * (cells[places - pairs.get] * pairs.get_weight).reshape(-1, self.sample.n).sum(axis=0)
 
@@ -99,7 +100,8 @@ class Test(NamedTuple):
 
     statistic: float  # in standard deviations; or for several scores together, a sum of their squares
     signed: bool  # whether it is the former
-    df: int
+    df: int  # how many scores were left to test
+    expected: float
     below: float | None  # the chance of a statistic this low; None if only a high one is a fault
     above: float
     excess: np.ndarray  # of each score over its expectation
@@ -122,6 +124,7 @@ class Verdict(NamedTuple):
     detail: str | None = None
     side: str | None = None  # if the statistic does not tell it
     status: str = OK
+    echo: float = 0.0  # what a trend in its covariate adds to its statistic, for each unit of that trend's own
     lead: int | None = None  # its rank among the group's flagged checks
 
     @property
@@ -160,6 +163,7 @@ class Check:
     # How its scores are judged: together; together, but a single one on both sides; or each apart, if it is high.
     form: Literal["joint", "both sides", "highest"] = "joint"
     least = 1e-2  # of a score's variance: with less left by the model's own scores, quadrature's error would show
+    emphasis: Sequence[float] | None = None  # on each score that is judged with others, if not the same
     tails = False  # whether it needs the CDF
     absent: str | None = None  # why the model can have no such check
 
@@ -188,10 +192,7 @@ class Check:
         raise NotImplementedError
 
 
-def misplaced(test: Test, departure: float) -> float:
-    """The share of a distribution that lies in the wrong place, from the relative sd of the error in its density.
-
-    As much of that as chance would give is taken off.
-    """
-    beyond_chance = max(1 - test.df / max(test.statistic, 1e-300), 0.0)
-    return min(0.4 * departure * beyond_chance**0.5, 1.0)  # half the mean size of a normal departure
+def misplaced(test: Test, count: float) -> float:
+    """About what share of so many records or clusters would have to move, for their distribution to be the model's."""
+    departure = np.sqrt(max(test.statistic - test.expected, 0.0) / count)  # the density's relative error
+    return min(0.4 * float(departure), 1.0)  # half the mean size of a normal error

@@ -42,32 +42,35 @@ class Effects(ClusterCheck):
         return super().hindrance(sums, group) or (faint if sums[1] < _FAINT * sums[0] else None)
 
     def verdict(self, test: Test, sums: Any, group: Group) -> Verdict:
-        step = np.linalg.lstsq(test.covariance, test.excess, rcond=1e-9)[0]
-        return tested(test, test.statistic, test.df, misplaced(test, float(np.linalg.norm(step))))
+        return tested(test, test.statistic, test.expected, misplaced(test, sums[0]))
 
 
 class Spread(ClusterCheck):
-    """The score for the variance of a random intercept."""
+    """The score for the scale of a factor's effects; or where they have none, for a random intercept."""
 
     stem, form = "cluster_spread", "both sides"
 
     def __init__(self, job: Job, factor: int, *, known: bool) -> None:
         super().__init__(job, factor, known=known)
-        terms = [term for effect in job.model.factors[factor] for term in effect.parsed_terms]
-        self._intercept = next((k for k, term in enumerate(terms) if not term), None)
-        if not known and self._intercept is not None:
+        if not known:
             self.absent = "the sd was fitted to these records; if it was not, declare the parameters known"
 
     def prepare(self, records: Records) -> Cells:
-        return Cells(heads(records.sample.factors[self.factor].clusters), np.ones(records.sample.n))
+        sample, lacking = records.sample, ~records.roots[self.factor].any(axis=(1, 2))
+        return Cells(heads(sample.factors[self.factor].clusters), np.ones(sample.n) * sample.spread(lacking))
 
     def scores(self, view: View, inputs: Cells) -> Scores:
-        return Scores([inputs.score(view, self.factor)])
+        products, terms = view.shapes[self.factor].products, range(1, len(view.sample.factors[self.factor].z) + 1)
+        squares = products if len(products) == 1 else [products[k * (k + 1) // 2 - 1] for k in terms]
+        score = view.of_clusters(self.factor, sum(squares))
+        return Scores([score + inputs.score(view, self.factor) if inputs.x.any() else score])
 
     def describe(self, view: View, inputs: Cells) -> tuple[Any, Scaling]:
         return self.count(view), Scaling.of(view)
 
     def verdict(self, test: Test, sums: Any, group: Group) -> Verdict:
-        sd = 0.0 if self._intercept is None else float(np.linalg.norm(group.roots[self.factor][self._intercept]))
-        shown = np.sqrt(max(sd * sd + sums[1].variance(test), 0.0))
+        """In the first term's sd, which one step of a fit would change."""
+        sd = float(np.linalg.norm(group.roots[self.factor][0]))
+        change = 2 * sd * sd * test.excess[0] / test.covariance[0, 0] if sd else sums[1].variance(test)
+        shown = np.sqrt(max(sd * sd + change, 0.0))
         return tested(test, shown, sd, shown - sd)

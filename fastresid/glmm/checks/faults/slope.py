@@ -38,6 +38,12 @@ class Scaling(NamedTuple):
         return float(2 * test.excess[k] / test.covariance[k, k] * self.residuals / self.slopes)
 
 
+class _Sums(NamedTuple):
+    scaling: Scaling
+    varying: list[Any]  # for each factor, the clusters within which the covariate varies
+    sharing: Any  # records that share a cell with an earlier one
+
+
 class Slope(Check):
     form = "highest"
 
@@ -66,15 +72,19 @@ class Slope(Check):
             [own.score(view, k) if own.x.any() else zero for k, own in zip(self._factors, inputs, strict=True)]
         )
 
-    def describe(self, view: View, inputs: list[Cells]) -> tuple[Scaling, Any, Any]:
-        varying = sum(view.total(own.x != 0) for own in inputs)
-        return Scaling.of(view), varying, sum(view.total((own.x != 0) & (own.head > 0)) for own in inputs)
+    def describe(self, view: View, inputs: list[Cells]) -> _Sums:
+        factors = [view.sample.factors[k].clusters for k in self._factors]
+        varying = [
+            view.of_clusters(k, x.max(own.x != 0)) for k, x, own in zip(self._factors, factors, inputs, strict=True)
+        ]
+        return _Sums(Scaling.of(view), varying, sum(view.total((own.x != 0) & (own.head > 0)) for own in inputs))
 
-    def hindrance(self, sums: Any, group: Group) -> str | None:
-        if not sums[1]:
+    def hindrance(self, sums: _Sums, group: Group) -> str | None:
+        if not any(sums.varying):
             return "the covariate does not vary within clusters"
-        return None if sums[2] else "no cluster has two records at one level"
+        return None if sums.sharing else "no cluster has two records at one level"
 
-    def verdict(self, test: Test, sums: Any, group: Group) -> Verdict:
-        sd = np.sqrt(max(sums[0].variance(test), 0.0)) / (group.scales[self._covariate].sd[group.row] or 1.0)
-        return tested(test, test.statistic, 0.0, sd, f"by {list(self._factors.values())[test.largest]}")
+    def verdict(self, test: Test, sums: _Sums, group: Group) -> Verdict:
+        sd = np.sqrt(max(sums.scaling.variance(test), 0.0)) / (group.scales[self._covariate].sd[group.row] or 1.0)
+        verdict = tested(test, test.statistic, 0.0, sd, f"by {list(self._factors.values())[test.largest]}")
+        return verdict._replace(echo=(2 * sums.varying[test.largest]) ** -0.5)

@@ -38,13 +38,13 @@ class Spatial(Check):
         for start, size in zip(groups.first, groups.sizes, strict=True):
             own = start + np.flatnonzero(~np.isnan(points[start : start + size]).any(axis=1))
             # Sorted, the sites break ties in distance alike whatever the order of the rows.
-            sites, first, site, sizes = np.unique(points[own], True, True, True, axis=0)
+            sites, first, site = np.unique(points[own], return_index=True, return_inverse=True, axis=0)
             if len(sites) >= _LEAST_SITES:
                 count = min(NEIGHBOURS, len(sites) // 2)
                 near = KDTree(sites).query(sites, range(2, count + 2))[1].T
-                put[own], put_weight[own] = own - own[first][site], sizes[site] ** -0.5
+                put[own], put_weight[own] = own - own[first][site], 1.0
                 get[:count, own] = own - own[first][near[:, site]]
-                get_weight[:count, own] = np.outer(_WEIGHTS[:count] / _WEIGHTS[:count].sum(), put_weight[own])
+                get_weight[:count, own] = _WEIGHTS[:count, None] / _WEIGHTS[:count].sum()
         return Pairs(put, put_weight, list(get), list(get_weight))
 
     def scores(self, view: View, inputs: Pairs) -> Scores:

@@ -1,4 +1,8 @@
-"""Uniformity: Neyman's smooth test of the outcomes' whole distribution, given their random effects."""
+"""Uniformity: Neyman's smooth test of the outcomes' distribution, given their random effects.
+
+Once the mean is allowed for, its first order tells skewness. Its second tells the spread or, where the family has a
+parameter for that, the weight of the tails.
+"""
 
 from fastresid.glmm.checks.faults.base import Check, Group, Scores, Test, Verdict, View, misplaced, tested
 
@@ -7,10 +11,12 @@ class Uniformity(Check):
     name, tails = "uniformity", True
 
     def __init__(self, *, known: bool) -> None:
-        self._first = 0 if known else 2  # a fit has seen to the first two orders, which are the mean and the spread
+        self._known = known
+        self.emphasis = None if known else (1.0, 0.6)  # about as in Shapiro and Wilk's test
 
     def scores(self, view: View, inputs: None) -> Scores:
-        return Scores([view.total(x) for x in view.terms.smooth[self._first :]])
+        mean, smooth = [view.total(view.terms.slope)], [view.total(x) for x in view.terms.smooth]
+        return Scores(mean + smooth) if self._known else Scores(smooth, mean)
 
     def verdict(self, test: Test, sums: None, group: Group) -> Verdict:
-        return tested(test, test.statistic, test.df, misplaced(test, (test.statistic / group.records) ** 0.5))
+        return tested(test, test.statistic, test.expected, misplaced(test, group.records))

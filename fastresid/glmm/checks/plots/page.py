@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import pyarrow as pa
+import pyarrow.compute as pc
 from matplotlib.figure import Figure
 
+from fastresid.engine.binding.batch import OK
 from fastresid.glmm.checks import reading
 from fastresid.glmm.checks.check import Checked, Checker
 from fastresid.glmm.checks.faults.base import LEVEL
@@ -14,7 +15,12 @@ from fastresid.glmm.checks.plots.displays import Displays, Gatherer
 from fastresid.model.glmm import GLMM
 from fastresid.report.page import write_report
 
-_SHOWN = ("check", "p_value", "lead", "direction", "effect", "statistic", "expected", "detail", "status")
+_EFFECTS = (
+    "An effect is a ratio for dispersion, variance, zeros and outliers; a correlation for serial and spatial; an sd of "
+    "the predictor for trend and slope; a share that is out of place for uniformity and effects; and a distance in "
+    "standard deviations for cluster_extremes and estimates."
+)
+_SHOWN = ("check", "p_value", "lead", "direction", "effect", "statistic", "expected", "detail")
 
 
 def _figures(found: Displays) -> Iterator[tuple[str, Figure]]:
@@ -63,19 +69,27 @@ def checked_with_page(checker: Checker) -> tuple[Checked, Callable[[Path], None]
 
     def write(path: Path) -> None:
         job, table, found = checker.job, checked.table, gatherer.displays()
-        shown: pa.Table = table.select([*job.by, *_SHOWN])
+        has_result = pc.equal(table["status"], OK)
+        shown, others = table.filter(has_result).select([*job.by, *_SHOWN]), table.filter(pc.invert(has_result))
+        tables = {"Checks": shown, "The most extreme records": checked.outliers}
+        tables["Checks without a result"] = others.select([*job.by, "check", "status"])
         draws = "" if checker.draws is None else f", with {checker.draws:,} draws"
-        notes = [*reading.CAUTIONS, reading.outlier_note(table, 0), f"The simulations used seed {job.seed}{draws}."]
+        notes = [
+            *reading.CAUTIONS,
+            _EFFECTS,
+            reading.outlier_note(table, 0),
+            f"The simulations used seed {job.seed}{draws}.",
+        ]
         write_report(
             path,
             "Checks of a fitted model",
             _facts(checker, checked, found),
-            {"Checks": shown, "The most extreme records": checked.outliers},
+            tables,
             filter(None, notes),
             _figures(found),
             facts_heading="What was checked",
             findings=reading.findings(table, job.model),
-            flagged={"Checks": table["p_value"].to_numpy() <= LEVEL},
+            flagged={"Checks": shown["p_value"].to_numpy() <= LEVEL},
         )
 
     return checked, write
