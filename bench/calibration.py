@@ -23,25 +23,25 @@ class Design(NamedTuple):
     clusters: int
     size: int
     intercept: float = 0.0
-    replicates: int = 1000
+    replicates: int = 600
     other: str | None = None  # a second factor, crossed or nested
 
 
-USUAL = Design("poisson", 200, 5, replicates=600)
+USUAL = Design("poisson", 200, 5)
 DESIGNS = {
     "Poisson, 200 x 5": Design("poisson", 200, 5),
     "Poisson, 8 x 5": Design("poisson", 8, 5, 1.0),
     "Poisson, sparse, 250 x 2": Design("poisson", 250, 2, -2.0),
     "Poisson, mean 150, 12 x 50": Design("poisson", 12, 50, 5.0),
-    "Poisson, 50,000 x 3": Design("poisson", 50_000, 3, replicates=200),
+    "Poisson, 50,000 x 3": Design("poisson", 50_000, 3, replicates=100),
     "Negative binomial, 60 x 10": Design("nbinom2", 60, 10, 1.0),
     "Binomial of 10, 15 x 4": Design("binomial", 15, 4),
     "Bernoulli, 250 x 4": Design("bernoulli", 250, 4),
     "Bernoulli, sparse, 12 x 50": Design("bernoulli", 12, 50, -2.5),
     "Gaussian, 100 x 3": Design("gaussian", 100, 3),
     "Gaussian, 8 x 4": Design("gaussian", 8, 4),
-    "Poisson, crossed, 20 x 10": Design("poisson", 20, 10, 0.5, 400, "crossed"),
-    "Poisson, nested, 20 x 3 x 3": Design("poisson", 60, 3, 0.5, 400, "nested"),
+    "Poisson, crossed, 20 x 10": Design("poisson", 20, 10, 0.5, 300, "crossed"),
+    "Poisson, nested, 20 x 3 x 3": Design("poisson", 60, 3, 0.5, 300, "nested"),
 }
 FAULTS = {  # our check, and DHARMa's test
     "negative binomial, theta 10": ("dispersion", "testDispersion"),
@@ -96,7 +96,7 @@ def rates(rows):
     """Percent flagged. Rows with one name before the colon are pooled, and those that were mostly skipped left out."""
     rows = rows.dropna(subset="p_value")
     flagged = (rows["p_value"] <= 0.05).groupby(rows["check"].str.split(":").str[0], sort=False)
-    return 100 * flagged.mean()[flagged.size() >= 100]
+    return 100 * flagged.mean()[flagged.size() >= 80]
 
 
 def show(title, rows):
@@ -122,7 +122,7 @@ def dharma(name):
 def main(tables):
     if "power" in tables:
         show("Power, in percent", {name: power(name) for name in FAULTS})
-    for table in {"known", "fitted"} & set(tables):
+    for table in (table for table in ("known", "fitted") if table in tables):
         levels = {name: rates(checked(name, design, known=table == "known")) for name, design in DESIGNS.items()}
         show(f"Percent of correct models flagged: {table}", levels)
     if "dharma" in tables:

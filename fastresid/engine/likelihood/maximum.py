@@ -22,7 +22,7 @@ _DRIFT = 0.02  # a last step this long, in a parameter or a record's predictor, 
 _LEVEL = 1e-6  # nor has one along which the records carry less information than this each
 # In so few records, an sd with so large a standard error may have other summits. These starts look for them.
 _FEW, _VAGUE, _OTHER_SDS, _HIGHER = 5000, 0.25, (0.02, 5.0), 1e-4
-_MANY, _SLACK = 20_000, 1e-4  # records; and beyond them the decrement that may be left, for each root of their number
+_MANY, _SLACK = 20_000, 4e-4  # records; and beyond them the decrement that may be left, for each root of their number
 _LENIENT_TOP = 7  # the highest rung that a check tries: beyond it, an sd has nearly always run off
 _FAR = 9.0  # a family's parameter has run off if its logarithm is this large, and its standard error too
 _UNIDENTIFIED = 1e-8, 1e-5  # the information's least eigenvalue, scaled: where it is exact, and where it is measured

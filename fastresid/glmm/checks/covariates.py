@@ -83,7 +83,8 @@ class Scale:
         present, x, level = np.zeros(sample.n, bool), None, None
         if self.count.any():
             numbers = np.full(sample.n, np.nan) if covariate.numbers is None else covariate.numbers
-            present, per_sd = ~np.isnan(numbers), np.where(self.sd > 0, 1 / self.sd, 0.0)
+            # If the variance overflows, x is NaN, and its checks say so.
+            present, per_sd = ~np.isnan(numbers), np.where(self.sd > 0, self.sd / self.sd**2, 0.0)
             x = np.where(present, (numbers - sample.spread(self.mean)) * sample.spread(per_sd), 0.0)
         if self.most_levels:
             level = np.zeros(sample.n, np.int32)

@@ -174,7 +174,7 @@ def judge(plan: Plan, parts: Parts[Any], status: np.ndarray, also: Callable[[Rec
         if plan.whole and plan.draws == 0:
             cases[row].give_up("it needs simulation, and draws is 0")
     if scoring.columns:
-        simulate_until_settled(scoring, cases, units, plan.draws)
+        simulate_until_settled(scoring, cases, units, scales[PREDICTOR].count, plan.draws)
     for row, case in cases.items():
         verdicts[row] = case.closed() | {"estimates": judged.distances[row]}
     return Findings(status, verdicts, judged.theta, observed.outliers)

@@ -15,6 +15,7 @@ from fastresid.glmm.checks.scoring import Scoring
 from fastresid.kernels.draws import mix
 
 _FIRST_UNITS, _FIRST_COPIES = 4096, 512  # that are simulated at first, unless `draws` is given
+_FIRST_RECORDS = 500_000  # large units start with fewer
 _MOST_UNITS, _MOST_SCORES = 1 << 19, 1 << 24  # that are held for one group
 _MOST_COPIES = 8192  # of whole data sets, unless `draws` asks for more
 _UNITS_A_DRAW, _FEWEST_UNITS = 16, 1024
@@ -114,15 +115,18 @@ class _Rounds:
         return Simulated(drawn.scores[order], weights, repeats, self._scoring.whole)
 
 
-def simulate_until_settled(scoring: Scoring, cases: Mapping[int, Case], units: np.ndarray, draws: int | None) -> None:
-    """`units` is each group's number of them."""
+def simulate_until_settled(
+    scoring: Scoring, cases: Mapping[int, Case], units: np.ndarray, records: np.ndarray, draws: int | None
+) -> None:
+    """`units` and `records` are each group's numbers of them."""
     width, thinned = max(scoring.columns[-1].end, 1), scoring.has_effects and not scoring.whole
     per_unit = (_THINNING if thinned else 1.0) / units
     most = min(_MOST_UNITS, _MOST_SCORES / width) * per_unit
     if scoring.whole:
         rates, most = (np.full(len(units), float(x)) for x in (draws or _FIRST_COPIES, draws or _MOST_COPIES))
     elif draws is None:
-        rates = max(_FIRST_UNITS, 64 * width) * per_unit
+        first = np.clip(_FIRST_RECORDS * units / records, _FIRST_COPIES, _FIRST_UNITS)
+        rates = np.maximum(first, 64 * width) * per_unit
     else:
         rates = np.maximum(np.minimum(units, _UNITS_A_DRAW) * draws, _FEWEST_UNITS) * per_unit
     done, rounds = np.zeros(len(units)), _Rounds(scoring, thinned=thinned)

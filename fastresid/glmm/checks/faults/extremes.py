@@ -25,12 +25,11 @@ class _Squares(NamedTuple):
     label: Any  # of the cluster that has the largest
 
 
-def _derivatives(view: View, eta: np.ndarray) -> list[np.ndarray]:
-    """Each record's log density, and its first three derivatives in the predictor."""
-    job, orders = view.sample.job, ((), (0,), (0, 0), (0, 0, 0))
-    return list(
-        job.runtime.over_records(record_derivatives, (job.family, job.link, (), orders), len(eta), view.sample.d, eta)
-    )
+def _derivatives(view: View, eta: np.ndarray, *orders: int) -> list[np.ndarray]:
+    """Of each record's log density in the predictor."""
+    job = view.sample.job
+    static = job.family, job.link, (), tuple((0,) * order for order in orders)
+    return list(job.runtime.over_records(record_derivatives, static, len(eta), view.sample.d, eta))
 
 
 class Extremes(ClusterCheck):
@@ -44,7 +43,7 @@ class Extremes(ClusterCheck):
     def _squares(self, view: View) -> np.ndarray:
         (clusters, z), u = view.sample.factors[self.factor], view.posterior.u[self.factor]
         along = view.posterior.shift(self.factor) if len(z) > 1 else z[0]
-        derivatives = enumerate(_derivatives(view, view.posterior.eta)[1:], 1)
+        derivatives = enumerate(_derivatives(view, view.posterior.eta, 1, 2, 3), 1)
         slope, bend, twist = (clusters.sum(x if along is None else x * along**k) for k, x in derivatives)
         # The gain of a likelihood whose curvature changes exponentially, as a Poisson count's does.
         r = np.clip(-slope * twist / (bend * bend), -1.0, 1e12)
@@ -59,7 +58,7 @@ class Extremes(ClusterCheck):
             view.sample.factors[self.factor].clusters,
             view.posterior.eta - view.posterior.shift(self.factor),
         )
-        log_chance = _derivatives(view, own)[0]
+        (log_chance,) = _derivatives(view, own, 0)
         return view.parts.max(clusters.spread(-2 * clusters.sum(np.minimum(log_chance, np.log(-np.expm1(log_chance))))))
 
     def describe(self, view: View, inputs: None) -> _Squares:

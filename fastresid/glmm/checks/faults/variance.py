@@ -9,8 +9,6 @@ from fastresid.glmm.checks.faults.base import Check, Group, Scores, Test, Verdic
 from fastresid.glmm.checks.faults.dispersion import BINARY, is_binary, not_binary
 from fastresid.glmm.checks.records import PREDICTOR
 
-_STEEPEST = 0.98  # one step of a fit can tell a ratio of variances up to 99
-
 
 class _Sums(NamedTuple):
     not_binary: Any
@@ -66,8 +64,8 @@ class Variance(Check):
         """The effect is a ratio of variances: an sd above the mean to one below, or the widest level to the least."""
         if not (labels := group.scales[self._covariate].labels[group.row]):
             total, first, second = sums.moments
-            change = np.clip(test.excess[0] / np.sqrt(second * total - first * first), -_STEEPEST, _STEEPEST)
-            return tested(test, test.statistic, 0.0, (1 + change) / (1 - change))
+            change = test.excess[0] / np.sqrt(second * total - first * first)  # relative, for each sd
+            return tested(test, test.statistic, 0.0, (change + np.hypot(1, change)) ** 2)
         ratios = np.divide(sums.squares, np.maximum(sums.expected, 1e-300))[: len(labels)]
         low, high, square = ratios.argmin(), ratios.argmax(), test.statistic ** (2 if test.signed else 1)
         verdict = tested(test, square, test.df, ratios[high] / ratios[low], f"{labels[high]} against {labels[low]}")
