@@ -71,7 +71,7 @@ _LEADS = {
 }
 _WIDER = {"poisson": "nbinom2", "truncated_poisson": "truncated_nbinom2", "binomial": "betabinomial"}
 # Many faults show in these. Their evidence is discounted, so that a check for one fault comes first if it is as strong.
-_VAGUE = {"uniformity": 0.7, "outliers": 0.5, "cluster_extremes": 0.8}
+_VAGUE = {"uniformity": 0.7, "variance": 0.8, "outliers": 0.5, "cluster_extremes": 0.8}
 _NEAR = 0.5  # standard errors: estimates that lie nearer to the exact fit are not worth a word
 CAUTIONS = (
     f"A lead is a reason to look, and does not tell the cause. One fault often raises several, and chance alone flags "
