@@ -14,7 +14,7 @@ CHART = {
     "Residuals, Poisson, against parallel Numba": ("modes_solved[poisson]", "numba"),
     "100,000 replicates, against a NumPy loop": ("summarize", "numpy"),
     "Comparing two fits, against pandas": ("compare[shuffled]", "pandas"),
-    "Exact checks, against DHARMa": ("against_dharma", "DHARMa"),
+    "The whole default check, against DHARMa": ("against_dharma", "DHARMa"),
     "VPC, against R's vpc": ("vpc", "R"),
 }
 

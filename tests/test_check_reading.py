@@ -148,6 +148,16 @@ def test_the_report_opens_with_the_findings_and_marks_their_rows(tmp_path, cli):
     assert page.count("<img") == 5 and "<i>" not in page and "trend:&lt;b&gt;" in page
 
 
+@pytest.mark.slow
+def test_a_report_sees_each_record_once_where_groups_span_batches(tmp_path):
+    frame, options = replicates(POISSON, 2, [20] * 30), {"by": "rep", "draws": 19}
+    fr.check(frame, POISSON, report=tmp_path / "a.html", **options)
+    in_small_pieces(lambda: fr.check(frame, POISSON, report=tmp_path / "b.html", **options))
+    for name in ("a.html", "b.html"):
+        page = (tmp_path / name).read_text()
+        assert "1,200 records in 60 clusters of g" in page and page.count("<img") == 5
+
+
 def test_the_smooth_and_the_boxes_follow_the_residuals():
     rng = np.random.default_rng(0)
     x, arm = rng.uniform(-2, 2, 4000), np.arange(4000) % 2

@@ -75,7 +75,7 @@ def study(
     target: SummaryTargets = None,
     df_rule: DfRule = None,
     covariate: o.Covariate = None,
-    draws: o.Draws = 250,
+    draws: o.Draws = 79,
     known: o.Known = False,
     seed: o.Seed = 0,
     shard: Annotated[

@@ -31,7 +31,7 @@ from fastresid.studies.overview import COUNTS, SUFFIXES, overview
 from fastresid.studies.parts import Part, Plan
 from fastresid.studies.scheduler import on_dask
 
-DEFAULT_DRAWS = 250  # a rate over many replicates does not need each p-value to be steady
+DEFAULT_DRAWS = 79  # a rate over many replicates does not need each p-value to be steady
 
 
 class Study(NamedTuple):
