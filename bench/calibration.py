@@ -51,6 +51,8 @@ FAULTS = {  # our check, and DHARMa's test
     "effects from a gamma(4)": ("effects", None),
     "effects ±0.9 + N(0, 0.436²)": ("effects", None),
 }
+ORDER = ["overall", "dispersion", "uniformity", "zeros", "outliers", "trend", "slope", "serial", "variance", "effects"]
+ORDER = ["flagged", *ORDER, "extremes", "spread", "first lead", "DHARMa, conditional"]
 
 
 def simulate(name, design):
@@ -101,6 +103,7 @@ def rates(rows):
 
 def show(title, rows):
     table = pd.DataFrame(rows).T.rename(columns=lambda name: name.removeprefix("cluster_"))
+    table = table[sorted(table.columns, key=ORDER.index)]
     print(f"\n{title}\n\n| | {' | '.join(table.columns)} |\n|{'---|' * (len(table.columns) + 1)}")
     for name, row in table.iterrows():
         print(f"| {name} | {' | '.join('-' if np.isnan(value) else f'{value:.1f}' for value in row)} |", flush=True)

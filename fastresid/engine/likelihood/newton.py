@@ -110,7 +110,7 @@ class Climb:
         return Likelihood(value, _times(back, score), information), sound & np.isfinite(information).all(axis=(1, 2))
 
     def run(self, theta: np.ndarray, wanted: np.ndarray, slack: Any = 0.0) -> Summit:
-        """A group with `slack` takes its short steps a rung at a time, and ends once a rung leaves it that decrement."""
+        """A group with `slack` rises a rung at each short step, and ends once a rung leaves only that decrement."""
         (count, size), (low, high), theta = theta.shape, self._limits, theta.copy()
         rungs, refusals, radius = np.zeros(count, int), np.zeros(count, int), np.full(count, _FIRST_RADIUS)
         here, sound = self._at(theta, np.where(wanted, 0, -1), wanted)

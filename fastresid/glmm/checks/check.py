@@ -126,10 +126,8 @@ class Checker:
         outliers, verdicts = [listed(batch, none.astype(int), none, none)], [dict[str, Verdict]() for _ in status]
         if batch.partial:
             return Examined(Totals.of(batch, {}, {}), None, outliers[0])
-        theta, work = (
-            np.zeros((len(status), plan.refit.space.size)),
-            functools.partial(judge, plan, also=lambda *_: None),
-        )
+        theta = np.zeros((len(status), plan.refit.space.size))
+        work = functools.partial(judge, plan, also=lambda *_: None)
         for rows, found in in_lots(batch, plan.refit.sample(batch), plan.refit.space, work, _GROUPS) if batch.n else ():
             status[rows], theta[rows] = found.status, found.theta
             outliers += found.outliers

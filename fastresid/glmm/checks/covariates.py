@@ -89,10 +89,8 @@ class Scale:
         if self.most_levels:
             level = np.zeros(sample.n, np.int32)
         if self.most_levels and covariate.labels is not None:
-            (cells, keys), numbered = (
-                _cells(sample, covariate),
-                [{x: k for k, x in enumerate(own, 1)} for own in self.labels],
-            )
+            cells, keys = _cells(sample, covariate)
+            numbered = [{label: k for k, label in enumerate(own, 1)} for own in self.labels]
             level = cells.spread(np.array([numbered[row].get(label, 0) for row, label in keys], np.int32))
             present |= level > 0
         return Standard(present * 1.0, x, level)

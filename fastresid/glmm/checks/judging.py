@@ -11,7 +11,7 @@ from fastresid.engine.binding.batch import OK
 from fastresid.engine.binding.job import Job
 from fastresid.engine.likelihood.sample import Values
 from fastresid.glmm.checks import reading
-from fastresid.glmm.checks.covariates import Scale, glance
+from fastresid.glmm.checks.covariates import Glance, Scale, glance
 from fastresid.glmm.checks.faults.base import LEVEL, Check, Group, Test, Verdict, skipped
 from fastresid.glmm.checks.records import PREDICTOR, Records, covariate_of, settled
 from fastresid.glmm.checks.reference import Reference, Simulated
@@ -105,10 +105,8 @@ class _Case:
             if sound.mean() < 1 - _LOST:
                 self.give_up("data simulated from the model are too extreme to compute")
                 return 1.0
-            scores, simulated = (
-                scores[sound],
-                simulated._replace(weights=simulated.weights[sound], repeats=simulated.repeats[sound]),
-            )
+            simulated = simulated._replace(weights=simulated.weights[sound], repeats=simulated.repeats[sound])
+            scores = scores[sound]
         if len(scores) < self._own + max(columns.end - columns.start for columns in self.pending) + 5:
             self.give_up("there are too few draws for so many parameters")
             return 1.0
@@ -131,25 +129,25 @@ class _Case:
         return reading.ranked(self.verdicts, self._tests) | {"overall": _overall(self._together, found, self._direct)}
 
 
+def _survey(plan: Plan, parts: Parts[Any], values: Values) -> tuple[np.ndarray, dict[str, Scale]]:
+    """Each group's number of units, and each covariate's scale."""
+    names, count = [PREDICTOR, *plan.job.covariates], len(values.coefficients)
+
+    def of_part(part: Part) -> tuple[np.ndarray, dict[str, Glance]]:
+        sample = settled(part, values)
+        units = np.bincount(sample.rows_of(Records.units_of(sample, linked=plan.linked)), minlength=count)
+        return units, {name: glance(sample, covariate_of(part, sample, name)) for name in names}
+
+    units, glances = zip(*parts(of_part), strict=True)
+    return np.maximum(sum(units), 1), {name: Scale([own[name] for own in glances], count) for name in names}
+
+
 def judge(plan: Plan, parts: Parts[Any], status: np.ndarray, also: Callable[[Records, np.ndarray], None]) -> Findings:
     """The groups whose status is OK. `also` sees each part in the same pass as its checks, with the groups' values."""
     job, count, status = plan.job, len(status), status.copy()
     judged = plan.refit.run(parts, list(parts(plan.refit.supplied)), status)
     values: Values = plan.refit.space.values(judged.theta)
-    names = [PREDICTOR, *job.covariates]
-
-    def survey(part: Part) -> Any:
-        sample = settled(part, values)
-        units = Records.units_of(sample, linked=plan.linked)
-        return np.bincount(sample.rows_of(units), minlength=count), [
-            glance(sample, covariate_of(part, sample, x)) for x in names
-        ]
-
-    counts, glances = zip(*parts(survey), strict=True)
-    units, scales = (
-        np.maximum(sum(counts), 1),
-        {x: Scale(own, count) for x, own in zip(names, zip(*glances, strict=True), strict=True)},
-    )
+    units, scales = _survey(plan, parts, values)
 
     def records_of(part: Part) -> Records:
         if Records not in part.kept:

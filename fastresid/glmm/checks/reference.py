@@ -117,7 +117,7 @@ class Reference:
             self._allow_for_estimation((_product(scores[:, :own], to_own) ** 2).sum(axis=1), own, records)
 
     def _allow_for_estimation(self, squares: np.ndarray, own: int, records: float) -> None:
-        """Estimates pull a score by its covariance with the square of their own (McCullagh and Tibshirani 1990)."""
+        """Estimates shift a score by minus half its covariance with the squared length of their own scores."""
         weights = self._weights
         pulls = (squares - self._whole * (weights * squares).sum()) * weights / -2
         shift = np.einsum("i,ij->j", pulls, self._scores)
@@ -131,10 +131,8 @@ class Reference:
         columns, span, form = self._columns[k], self._spans[k], self._columns[k].check.form
         df, scores, emphasis = len(totals), self._scores[:, span], self._emphases[k]
         both_sides = form == "both sides" and df == 1
-        signed, shares = (
-            both_sides or form == "highest",
-            self._weights * np.einsum("ij,ij,j->i", scores, scores, emphasis),
-        )
+        signed = both_sides or form == "highest"
+        shares = self._weights * np.einsum("ij,ij,j->i", scores, scores, emphasis)
         # The simulated scores were standardised by themselves, and the observed were not.
         left_out = shares / (1 - np.minimum(shares, _MOST_LEVERAGE))
         observed = self._observed[span] * np.sqrt(shares.sum() / left_out.sum())
@@ -182,9 +180,7 @@ class Reference:
                 doubt += (_surprise(p_values[0] + errors[0]) - _surprise(p_values[0])) ** 2
                 worst = max(worst, (errors / _tolerance(p_values)).max())
         tails = Tails(draws, smooth=smooth)
-        together, error = (
-            tails.beyond(observed),
-            np.diff([tails.beyond(observed + x * doubt**0.5) for x in (2, -2)])[0] / 4,
-        )
+        together = tails.beyond(observed)
+        error = (tails.beyond(observed - 2 * doubt**0.5) - tails.beyond(observed + 2 * doubt**0.5)) / 4
         error = np.hypot(error, np.sqrt(together * (1 - together) / len(draws)) * self._whole)
         return Tests(each, together, max(worst, error / _tolerance(together)) ** 2)

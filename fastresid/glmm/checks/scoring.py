@@ -44,14 +44,8 @@ class Scoring:
     """If `whole`, units are not simulated apart: each copy is of a group's whole data."""
 
     def __init__(self, job: Job, checks: Sequence[Check], each: Each[Any], count: int, *, known: bool, whole: bool):
-        self._job, self._checks, self.each, self._count, self._known, self.whole = (
-            job,
-            checks,
-            each,
-            count,
-            known,
-            whole,
-        )
+        self._job, self._checks, self.each = job, checks, each
+        self._count, self._known, self.whole = count, known, whole
         self.has_effects, self._tails = bool(job.model.random), any(check.tails for check in checks)
         # Each group's place on the ladder. Simulated scores need only the right spread, and so fewer nodes.
         self._rungs, self.rough_rungs = np.zeros((2, count), int)
@@ -67,9 +61,8 @@ class Scoring:
         self.own = len(scores)
         for check, inputs in zip(self._checks, view.piece.inputs, strict=True):
             tested, given = check.scores(view, inputs)
-            columns.append(
-                Columns(check, len(scores), len(scores) + len(given), len(scores) + len(given) + len(tested))
-            )
+            start = len(scores)
+            columns.append(Columns(check, start, start + len(given), start + len(given) + len(tested)))
             scores += [*given, *tested]
         self.columns = columns
         return np.array(scores, float).reshape(len(scores), view.parts.count).T
@@ -102,12 +95,9 @@ class Scoring:
             chosen = np.flatnonzero(going[records.rows] & (as_uniforms(records.unit_keys) < rates[records.rows]))
 
             def work(piece: Piece, places: np.ndarray, _: int) -> tuple[np.ndarray, np.ndarray]:
-                def scores(rung: int) -> np.ndarray:
-                    return self._scores(
-                        View(piece, piece.sample.groups, self._ladder(records)[rung], tails=self._tails)
-                    )
-
-                return piece.sample.index, np.stack(self._job.runtime.map(scores, rungs), axis=1)
+                nodes = [self._ladder(records)[rung] for rung in rungs]
+                scores = self._job.runtime.map(functools.partial(self.of_units, piece), nodes)
+                return piece.sample.index, np.stack(scores, axis=1)
 
             return list(self.over(records, chosen, self._rungs, work))
 
@@ -138,14 +128,11 @@ class Scoring:
         def work(piece: Piece, places: np.ndarray, nodes: int) -> Observed:
             units = piece.sample.groups
             starts = np.flatnonzero(np.diff(piece.sample.index, prepend=-1))
-            view, rows = (
-                View(piece, Partition(np.append(units.first[starts], units.n)), nodes, tails=self._tails),
-                piece.sample.index[starts],
-            )
+            view = View(piece, Partition(np.append(units.first[starts], units.n)), nodes, tails=self._tails)
 
             def placed(values: np.ndarray) -> np.ndarray:
                 out = np.zeros((self._count, *values.shape[1:]), values.dtype)
-                out[rows] = values
+                out[piece.sample.index[starts]] = values
                 return out
 
             sums = [check.describe(view, inputs) for check, inputs in zip(self._checks, piece.inputs, strict=True)]
@@ -168,8 +155,8 @@ class Scoring:
         found = list(itertools.chain(*self.each(of_part)))
         return functools.reduce(joined, found) if found else None
 
-    def drawn(self, piece: Piece, nodes: int) -> np.ndarray:
-        """(units, scores), of a piece with simulated outcomes. NaN where a mode was not found."""
+    def of_units(self, piece: Piece, nodes: int) -> np.ndarray:
+        """(units, scores), with NaN where a mode was not found."""
         view = View(piece, piece.sample.groups, nodes, tails=self._tails)
         scores = self._scores(view)
         scores[view.unconverged() > 0] = np.nan

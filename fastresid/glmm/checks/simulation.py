@@ -68,7 +68,7 @@ class _Rounds:
 
         def work(piece: Piece, places: np.ndarray, nodes: int) -> list[tuple[int, _Drawn]]:
             piece.simulate(copies[places], keys[piece.records])
-            own, scores = units[places], self._scoring.drawn(piece, nodes)
+            own, scores = units[places], self._scoring.of_units(piece, nodes)
             drawn = _Drawn(records.unit_keys[own], copies[places], records.importance[own], repeats[places], scores)
             bounds = np.flatnonzero(np.diff(groups := records.rows[own], prepend=-1, append=-1))
             return [
@@ -123,7 +123,8 @@ def simulate_until_settled(
     per_unit = (_THINNING if thinned else 1.0) / units
     most = min(_MOST_UNITS, _MOST_SCORES / width) * per_unit
     if scoring.whole:
-        rates, most = (np.full(len(units), float(x)) for x in (draws or _FIRST_COPIES, draws or _MOST_COPIES))
+        rates = np.full(len(units), float(draws or max(_FIRST_COPIES, 8 * width)))
+        most = np.full(len(units), float(draws or _MOST_COPIES))
     elif draws is None:
         first = np.clip(_FIRST_RECORDS * units / records, _FIRST_COPIES, _FIRST_UNITS)
         rates = np.maximum(first, 64 * width) * per_unit

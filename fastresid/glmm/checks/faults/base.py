@@ -27,13 +27,8 @@ class View:
     """A piece under the model. Its totals have a value for each of `parts`."""
 
     def __init__(self, piece: Piece, parts: Partition, nodes: int, *, tails: bool) -> None:
-        self.piece, self.sample, self.standard, self.parts, self._nodes = (
-            piece,
-            piece.sample,
-            piece.standard,
-            parts,
-            nodes,
-        )
+        self.piece, self.sample, self.standard = piece, piece.sample, piece.standard
+        self.parts, self._nodes = parts, nodes
         self.posterior = Posterior(piece.sample, piece.source.roots, piece.source.lead)
         self.terms, self.shapes = self.posterior.means(nodes, tails=tails)
 

@@ -56,13 +56,13 @@ class Spread(ClusterCheck):
             self.absent = "the sd was fitted to these records; if it was not, declare the parameters known"
 
     def prepare(self, records: Records) -> Cells:
-        sample, lacking = records.sample, ~records.roots[self.factor].any(axis=(1, 2))
+        sample, lacking = records.sample, np.count_nonzero(records.roots[self.factor], axis=(1, 2)) == 0
         return Cells(heads(sample.factors[self.factor].clusters), np.ones(sample.n) * sample.spread(lacking))
 
     def scores(self, view: View, inputs: Cells) -> Scores:
         products, terms = view.shapes[self.factor].products, range(1, len(view.sample.factors[self.factor].z) + 1)
         squares = products if len(products) == 1 else [products[k * (k + 1) // 2 - 1] for k in terms]
-        score = view.of_clusters(self.factor, sum(squares))
+        score = view.of_clusters(self.factor, np.sum(squares, axis=0))
         return Scores([score + inputs.score(view, self.factor) if inputs.x.any() else score])
 
     def describe(self, view: View, inputs: Cells) -> tuple[Any, Scaling]:

@@ -54,11 +54,8 @@ class Extremes(ClusterCheck):
         """A binary cluster can gain no more than its least likely outcomes lose at an effect of 0."""
         if not is_binary(view.sample.job):
             return np.full(view.parts.count, np.inf)
-        clusters, own = (
-            view.sample.factors[self.factor].clusters,
-            view.posterior.eta - view.posterior.shift(self.factor),
-        )
-        (log_chance,) = _derivatives(view, own, 0)
+        clusters = view.sample.factors[self.factor].clusters
+        (log_chance,) = _derivatives(view, view.posterior.eta - view.posterior.shift(self.factor), 0)
         return view.parts.max(clusters.spread(-2 * clusters.sum(np.minimum(log_chance, np.log(-np.expm1(log_chance))))))
 
     def describe(self, view: View, inputs: None) -> _Squares:
