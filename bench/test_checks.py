@@ -15,6 +15,7 @@ DATA_SETS = 9  # the simulations that are needed depend on the p-values, so one 
 
 def mean_seconds(case, n, best):
     tables = [case.records(n, seed) for seed in range(DATA_SETS)]
+    fr.check(tables[0], case.model())  # compiles
     return sum(best(lambda table=table: fr.check(table, case.model()), 3) for table in tables) / DATA_SETS
 
 

@@ -25,7 +25,7 @@ from fastresid.model.covariance import Roots
 _CHUNK = 1024  # records: a larger part is summed in pieces, so that it fits the usual block
 _LONG_SHARE = 4  # the tiles and blocks of a long effect are so many times smaller
 # For each device, the columns of a few finished blocks. Writing over them spares fresh arrays' page faults.
-_spent: dict[Any, collections.deque[list[Any]]] = collections.defaultdict(lambda: collections.deque(maxlen=3))
+_spent: dict[Any, collections.deque[list[Any]]] = collections.defaultdict(lambda: collections.deque(maxlen=6))
 
 
 class Load(NamedTuple):
@@ -60,17 +60,6 @@ class Columns:
     def clear(self) -> None:
         self.flags.clear()
 
-    def spent(self, block: Block, device: Any) -> list[Any] | None:
-        """Arrays for a block of several tiles to write into: an earlier block's, if they fit."""
-        if block.tiles == 1:
-            return None
-        size = block.tiles * block.room.records
-        with contextlib.suppress(IndexError):
-            columns = _spent[device].pop()
-            if len(columns) == len(self.values) and len(columns[0]) == size:
-                return columns
-        return [pooled(size) for _ in self.values]
-
     def inputs(self, block: Block) -> Any:
         return block.take(self._inputs)
 
@@ -87,6 +76,7 @@ class Sums:
     """
 
     by_record = False
+    values: Sequence[np.ndarray] = ()  # by record, if a subclass keeps any
     sizes: tuple[int, int, int] | None = None  # as `Layout` takes them, if the stage needs others than the usual
 
     def __init__(self, stage: Stage, inputs: Any, parts: Partition, *, needs_order: bool = False) -> None:
@@ -146,6 +136,19 @@ def _layout(
     return Layout(factors, terms, units, large, runtime.tile(runtime.block) // share)
 
 
+def _reused(count: int, block: Block, device: Any) -> list[Any] | None:
+    """So many arrays for a block of several tiles to write into: an earlier block's, if some fit."""
+    if block.tiles == 1 or not count:
+        return None
+    size, spent = block.tiles * block.room.records, _spent[device]
+    with contextlib.suppress(IndexError):  # another thread may take the last
+        for _ in range(len(spent)):
+            if len(columns := spent.pop()) == count and len(columns[0]) == size:
+                return columns
+            spent.appendleft(columns)
+    return [pooled(size) for _ in range(count)]
+
+
 def _send(
     load: Load, layout: Layout | None, block: Block, solver: Solver | None, factors: list[Factor], last: Finisher | None
 ) -> list[Found]:
@@ -155,7 +158,7 @@ def _send(
     recipe = Recipe(
         job.family, job.link, load.hoist, block.room, block.tiles, width, solver, last.stage if last else None
     )
-    spent = last.spent(block, job.runtime.device) if isinstance(last, Columns) else None
+    spent = _reused(len(last.values), block, job.runtime.device) if last else None
     arguments = extent, block.take(load.records), factors, last and last.inputs(block)
     on_device = job.runtime.start(kernel.run, (recipe,), spent, *arguments, donate=True)
     results = job.runtime.fetch(on_device)

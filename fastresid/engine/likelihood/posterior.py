@@ -15,7 +15,7 @@ from fastresid.engine.likelihood import quadrature, rules
 from fastresid.engine.likelihood.sample import Sample, Values
 from fastresid.kernels.block import Stage
 from fastresid.kernels.families.base import has_one_mode
-from fastresid.kernels.likelihood.means import Pairs, Shapes, Terms, pair_means, posterior_means, shapes_of
+from fastresid.kernels.likelihood.means import Pairs, Shapes, Terms, given_terms, pair_means, posterior_means, shapes_of
 from fastresid.kernels.modes import Found, Solver
 from fastresid.kernels.scene import Finished
 from fastresid.memory import pooled
@@ -24,21 +24,20 @@ from fastresid.memory import pooled
 class _Means(Sums):
     """Keeps all that a stage gives, by record and by cluster. The sample is sorted by cluster."""
 
-    def __init__(self, stage: Stage, inputs: Any, sample: Sample) -> None:
+    def __init__(self, stage: Stage, inputs: Any, sample: Sample, columns: int) -> None:
         super().__init__(stage, inputs, sample.factors[0].clusters if sample.factors else sample.groups)
-        self.sizes = (*quadrature.usual_sizes(sample.job), 0)
+        self.sizes, self.values = (*quadrature.usual_sizes(sample.job), 0), [pooled(sample.n) for _ in range(columns)]
 
     def collect(self, layout: Layout | None, block: Block, finished: Finished) -> None:
+        for whole, part in zip(self.values, finished.by_record, strict=True):
+            whole[block.spans.records] = part[: block.n]
         clusters = block.spans.clusters[0]
-        by_record = jax.tree.map(lambda x: x[: block.n], finished.by_record)
         by_cluster = jax.tree.map(lambda x: x[: clusters.stop - clusters.start], finished.by_cluster)
-        self._pieces[block.spans.records.start] = by_record, by_cluster
+        self._pieces[block.spans.records.start] = by_cluster
 
     def joined(self) -> Any:
-        pieces = [self._pieces[start] for start in sorted(self._pieces)]
-        if len(pieces) == 1:
-            return pieces[0]
-        return jax.tree.map(lambda *x: np.concatenate(x, out=pooled(sum(map(len, x)))), *pieces)
+        pieces = (self._pieces[start] for start in sorted(self._pieces))
+        return self.values, jax.tree.map(lambda *x: np.concatenate(x), *pieces)
 
 
 def _in_order(parts: list[Any], places: list[np.ndarray]) -> Any:
@@ -85,15 +84,15 @@ class Posterior:
         """The part of the predictor that is not integrated over."""
         return self._inner.offset
 
-    def _means(self, stage: Stage, nodes: int, inputs: Callable[[Any, Any], Any]) -> Any:
+    def _means(self, stage: Stage, columns: int, nodes: int, inputs: Callable[[Any, Any], Any]) -> Any:
         """`inputs` takes a rule, and the records that it is for or else None."""
         sample, values = self._inner, self._values
         if self.lead is None:
-            last = _Means(stage, inputs(None, None), sample)
+            last = _Means(stage, inputs(None, None), sample, columns)
             finish(sample.load(values), last)
             return last.joined()
         if not self._found:
-            last = _Means(stage, inputs(rules.normal(len(sample.factors[0].z), nodes), None), sample)
+            last = _Means(stage, inputs(rules.normal(len(sample.factors[0].z), nodes), None), sample, columns)
             self._found = solve(sample.load(values), self._effects, sample.groups, Solver("climb"), last)[0]
             return last.joined()
         found, clusters = self._found[self.lead], sample.factors[0].clusters
@@ -102,7 +101,7 @@ class Posterior:
         for rule, chosen in quadrature.fitting_rules(found, nodes) if self._wide else usual:
             rows = None if chosen.all() else np.flatnonzero(clusters.spread(chosen))
             own = sample if rows is None else sample.only(rows)
-            last = _Means(stage, inputs(rule, rows), own)
+            last = _Means(stage, inputs(rule, rows), own, columns)
             centred = own.effects(values)[0]._replace(start=found.u if rows is None else found.u[:, chosen])
             solve(own.load(values), [centred], own.groups, Solver("stay"), last)
             if rows is None:
@@ -117,7 +116,9 @@ class Posterior:
         """With so many nodes on each axis. A factor that is not integrated over has the shapes of its modes."""
         if self.lead is not None and len(self._effects) == 1 and not self._wide:
             self._found = []  # climbing again costs less than compiling a kernel that does not
-        terms, shapes = self._means(Stage(posterior_means, (tails,)), nodes, lambda rule, rows: rule)
+        form = jax.tree.structure(given_terms(self.sample.job.family, self.sample.d, tails=tails))
+        columns, shapes = self._means(Stage(posterior_means, (tails,)), form.num_leaves, nodes, lambda rule, _: rule)
+        terms = jax.tree.unflatten(form, columns)
         return terms, [shapes if k == self.lead else _shapes_at_modes(u) for k, u in enumerate(self.u)]
 
     def pairs(self, nodes: int, pairs: Pairs) -> np.ndarray:
@@ -126,7 +127,7 @@ class Posterior:
         def inputs(rule: Any, rows: np.ndarray | None) -> Any:
             return rule, pairs if rows is None else per_record(lambda x: x[rows], pairs)
 
-        return self._means(Stage(pair_means), nodes, inputs)[0]
+        return self._means(Stage(pair_means), 1, nodes, inputs)[0][0]
 
 
 def _shapes_at_modes(u: np.ndarray) -> Shapes:

@@ -85,7 +85,8 @@ class Scale:
             numbers = np.full(sample.n, np.nan) if covariate.numbers is None else covariate.numbers
             # If the variance overflows, x is NaN, and its checks say so.
             present, per_sd = ~np.isnan(numbers), np.where(self.sd > 0, self.sd / self.sd**2, 0.0)
-            x = np.where(present, (numbers - sample.spread(self.mean)) * sample.spread(per_sd), 0.0)
+            x = (numbers - sample.spread(self.mean)) * sample.spread(per_sd)
+            x[~present] = 0.0
         if self.most_levels:
             level = np.zeros(sample.n, np.int32)
         if self.most_levels and covariate.labels is not None:

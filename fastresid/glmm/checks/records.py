@@ -78,8 +78,8 @@ class Records:
     def importance(self) -> np.ndarray:
         """Of each unit, as a power of 4: how much more than others it needs simulating, for its rare covariates."""
         leverage = [scale.leverage(self.sample, self.standard[name]) for name, scale in self.scales.items()]
-        mean = self.units.sum(functools.reduce(np.maximum, leverage, np.ones(self.sample.n))) / self.units.sizes
-        return 4.0 ** np.floor(np.log2(np.nan_to_num(mean, nan=1.0, posinf=1.0)) / 2 + 0.49)
+        mean = self.units.sum(functools.reduce(np.fmax, leverage, np.ones(self.sample.n))) / self.units.sizes
+        return 4.0 ** np.floor(np.log2(mean) / 2 + 0.49)
 
     def cluster_keys(self, k: int, records: np.ndarray) -> np.ndarray:
         """For each of some records, the key of its cluster in factor k."""

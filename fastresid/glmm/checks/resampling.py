@@ -16,14 +16,18 @@ def _permutation(size: int, turn: int) -> np.ndarray:
 def _shuffled(length: int, size: int, turn: int) -> np.ndarray:
     """So many places in an array, in a random order, and each as often as the next."""
     places = _permutation(1 << (max(length, size) - 1).bit_length(), turn)
-    return places[:size] % length if length <= size else places[places < length][:size]
+    if len(places) == length == size:
+        return places
+    return places[:size] % length if length < size else places[places < length][:size]
 
 
 def _sums(values: np.ndarray, pool: np.ndarray, count: int, size: int) -> np.ndarray:
     """`size` sums, each of `count` rows drawn from the pool. Sums of 2, 4, 8, ... rows are made from each other."""
     total = np.zeros((size, values.shape[1]), values.dtype)
     for level in range(count.bit_length()):
-        if level:
+        if level > 1 and len(pool) == size:
+            values = values + values.take(_shuffled(size, size, 2 * level - 1), axis=0)
+        elif level:
             halves = pool[_shuffled(len(pool), 2 * max(size, len(pool) // 2), 2 * level - 1)].reshape(2, -1)
             values, pool = values.take(halves[0], axis=0) + values.take(halves[1], axis=0), np.arange(halves.shape[1])
         if count >> level & 1:

@@ -25,7 +25,7 @@ Each = Callable[[Callable[[Records], R]], list[R]]  # what a function gives for 
 _NODES = {terms: (*fewest, *LADDERS[terms][1:]) for terms, fewest in {1: (4, 7), 2: (3, 5), 3: (3,)}.items()}
 _ROUGH_NODES = {1: 5, 2: 3, 3: 3}  # where the means are simulated, and so need not be exact
 _PIECE = 60_000  # records, which fill a block
-_TRIED, _FIRST_RUNGS = 256, 3  # units on which the nodes are chosen, and the rules that are tried first
+_TRIED, _FIRST_RUNGS = 256, 3  # the fewest units on which the nodes are chosen, and the rules that are tried first
 _BIAS, _NOISE = 0.01, 0.02  # the error that a rule may have, in sds: in the total of all units, and in one
 _GAIN = 3.0  # in accuracy from one rule to the next, at the least
 _LEAST_SD = 0.01  # that a unit's score is taken to have
@@ -88,7 +88,7 @@ class Scoring:
         """The fewest for which finer ones change no total. Gives the groups for which the finest still do."""
         if self.whole or not self.has_effects:
             return np.zeros(self._count, bool)
-        going, rough, rates = wanted.copy(), wanted.copy(), _TRIED / np.maximum(units, 1)
+        going, rough, rates = wanted.copy(), wanted.copy(), np.maximum(_TRIED, 4 * np.sqrt(units)) / units
         top = len(_NODES[sum(len(effect.terms) for effect in self._job.model.random)]) - 1
 
         def tried(rungs: Sequence[int], records: Records) -> list[tuple[np.ndarray, np.ndarray]]:

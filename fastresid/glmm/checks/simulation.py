@@ -14,7 +14,7 @@ from fastresid.glmm.checks.reference import Simulated
 from fastresid.glmm.checks.scoring import Scoring
 from fastresid.kernels.draws import mix
 
-_FIRST_UNITS, _FIRST_COPIES = 4096, 512  # that are simulated at first, unless `draws` is given
+_FIRST_UNITS, _FIRST_COPIES = 3000, 512  # that are simulated at first, unless `draws` is given
 _FIRST_RECORDS = 500_000  # large units start with fewer
 _MOST_UNITS, _MOST_SCORES = 1 << 19, 1 << 24  # that are held for one group
 _MOST_COPIES = 8192  # of whole data sets, unless `draws` asks for more
@@ -138,4 +138,4 @@ def simulate_until_settled(
         for row in pending:
             last = draws is not None or rates[row] >= most[row]
             more = cases[row].weigh(rounds.of_group(row, rates[row]), last=last)
-            rates[row] *= 2 ** (np.clip(np.ceil(2 * np.log2(more) + 0.3), 1, 6) / 2)
+            rates[row] *= 2 ** (np.clip(np.ceil(4 * np.log2(more) + 0.5), 1, 12) / 4)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fastresid.kernels.families.base import Shares, finite
+from fastresid.kernels.families.base import Data, Family, Shares, finite
 from fastresid.kernels.likelihood.tile import Tile
 from fastresid.kernels.numerics import segments
 from fastresid.kernels.numerics.elementary import exp, log
 from fastresid.kernels.numerics.special import ordered, signed_score
-from fastresid.kernels.quantile import shares_beside, smaller_tail, zero_probability
+from fastresid.kernels.quantile import shares_beside, smaller_tail
 from fastresid.kernels.scene import Finished, Scene
 
 OUTLIER_RATE = 0.001  # in both tails together
@@ -149,13 +149,23 @@ def shapes_of(u: Any, exp: Callable[[Any], Any] = exp) -> Shapes:
     return Shapes(products, [4.179 * x for x in odd] + [17.14 * x for x in even])  # scaled to a variance of 1
 
 
+def given_terms(family: Family, d: Data, *, tails: bool) -> Terms:
+    """0 for each array that `posterior_means` gives by record, in their order."""
+    terms = Terms(0, 0, 0, 0, 0, [0] * len(d.parameters))
+    if family.has_zeros and not (family.has_trials and d.trials is None):
+        terms = terms._replace(zero=0, zero_chance=0)
+    return terms._replace(smooth=[0, 0], score=0, beyond=0) if tails else terms
+
+
 def posterior_means(tails: bool, scene: Scene, rule: Any) -> Finished:
     """A last stage that gives `Terms` and `Shapes`. Only with `tails` does it give those that need the CDF."""
     tile = Tile(scene, tuple(scene.records.d.parameters), whole=False)
     family, keys, mode = scene.family, range(1, len(tile.keys) + 1), _mode(tile)
     constant = tile.density(None, constant=True)
     log_constant = tile.by_record(constant, mode.eta) if tails else None
-    has_zeros = family.has_zeros and not (family.has_trials and tile.d.trials is None)
+    has_zeros = given_terms(family, tile.d, tails=tails).zero is not None
+    at_zero = tile.d._replace(y=jnp.zeros_like(tile.d.y))
+    zero_constant = segments.apart(jnp.asarray(family.log_constant(at_zero)), scene.never) if has_zeros else None
 
     def terms(node: _Node) -> tuple[Any, Shapes]:
         density, scale = tile.density(node.exp_eta, constant=False), _scale(tile, node)
@@ -164,7 +174,8 @@ def posterior_means(tails: bool, scene: Scene, rule: Any) -> Finished:
         tilt = spread * (node.eta - tile.typical.eta)
         found = Terms(slope, slope * jnp.sqrt(scale), spread, scale * bend, tilt, own)
         if has_zeros:
-            chance = segments.apart(zero_probability(family, scene.link.mean(*node[1:3]), tile.d), scene.never)
+            log_chance = family.log_ratio(scene.link.mean(node.eta, node.exp_eta), at_zero) + zero_constant
+            chance = segments.apart(exp(finite(log_chance)), scene.never)
             found = found._replace(zero=((tile.d.y == 0) - chance) / (chance + _ZERO_CAP), zero_chance=chance)
         if log_constant is not None:
             smooth, held_out = _cdf(tile, node, log_constant)
@@ -177,7 +188,7 @@ def posterior_means(tails: bool, scene: Scene, rule: Any) -> Finished:
     if log_constant is not None:
         score, beyond = _extremeness(tile, found.score, finite(mode.log_ratio) + log_constant)
         found = found._replace(score=score, beyond=beyond)
-    return Finished(by_record=scene.strips.restore(found, len(scene.records.eta)), by_cluster=shapes)
+    return Finished(by_record=scene.strips.restore(jax.tree.leaves(found), len(scene.records.eta)), by_cluster=shapes)
 
 
 def pair_means(scene: Scene, inputs: tuple[Any, Pairs]) -> Finished:
@@ -194,4 +205,4 @@ def pair_means(scene: Scene, inputs: tuple[Any, Pairs]) -> Finished:
         return residual * segments.take(segments.scatter_add(added, put, count), get), None
 
     products = _averaged(tile, rule, _mode(tile), terms)[0] * pairs.get_weight
-    return Finished(by_record=scene.strips.restore(products, count))
+    return Finished(by_record=scene.strips.restore([products], count))
