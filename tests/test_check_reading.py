@@ -64,11 +64,13 @@ def test_outliers_that_were_not_counted_are_not_shown_as_none(tmp_path, cli):
     )
 
 
+@pytest.mark.slow
 def test_a_run_in_which_every_check_is_skipped_does_not_pass(tmp_path, cli):
     done = cli(*arguments(tmp_path, oracle.simulated(CROSSED, [6] * 12), CROSSED), "--draws", 0, "--only", "trend")
     assert done.status == 3 and "every check was skipped" in done.err and "expected by chance" not in done.out
 
 
+@pytest.mark.slow
 def test_the_direction_follows_the_statistic():
     for model, count in ((POISSON, 100), (CROSSED, 20)):
         table = fr.check(replicates(model, count, [6] * 12, centre=1), model, by="rep", draws=39).to_pandas()

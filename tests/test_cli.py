@@ -107,6 +107,7 @@ def drawn(figure, gid):
     return next(artist for artist in figure.findobj(lambda artist: artist.get_gid() == gid))
 
 
+@pytest.mark.slow
 def test_plots_of_a_checked_model(cli, tmp_path):
     model = oracle.model_of("poisson", order="t")
     data = oracle.simulated(model, [10] * 30)

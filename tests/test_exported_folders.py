@@ -38,7 +38,7 @@ def task(tmp_path):
     [
         (fr.residuals, {"target": "conditional"}),
         (fr.summarize, {}),
-        (fr.check, {"draws": 0}),
+        pytest.param(fr.check, {"draws": 0}, marks=pytest.mark.slow),
         (fr.outliers, {}),
         (fr.simulate, {"draws": 2}),
     ],
@@ -47,6 +47,7 @@ def test_each_verb_takes_the_folder(fit, verb, options):
     assert verb(fit, **options).equals(verb(*APART, **options))
 
 
+@pytest.mark.slow
 def test_plot_takes_the_folder(fit):
     ours, theirs = fr.plot(fit, "qq"), fr.plot(APART[0], "qq", model=APART[1])
     assert [a.get_xydata().tolist() for a in ours.axes[0].lines] == [

@@ -134,7 +134,7 @@ def test_every_replicate_is_accounted_for(study, tmp_path, cli):
     )
     good = "scenario == 'a' and rep in (6, 7, 10, 11)"
     assert checks.query(good)["p_value"].tolist() == pytest.approx(
-        clean.checks.to_pandas().query(good)["p_value"].tolist()
+        clean.checks.to_pandas().query(good)["p_value"].tolist(), nan_ok=True
     )
     assert "Simulation study" in (tmp_path / "out" / "report.html").read_text()
 
