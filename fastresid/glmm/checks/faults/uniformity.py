@@ -12,7 +12,7 @@ class Uniformity(Check):
 
     def __init__(self, *, known: bool) -> None:
         self._known = known
-        self.emphasis = None if known else (1.0, 0.6)  # about as in Shapiro and Wilk's test
+        self.emphasis = None if known else (1.0, 0.3)  # for about the power of Shapiro and Wilk's test
 
     def scores(self, view: View, inputs: None) -> Scores:
         mean, smooth = [view.total(view.terms.slope)], [view.total(x) for x in view.terms.smooth]
