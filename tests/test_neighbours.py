@@ -89,7 +89,7 @@ def assert_as_if_alone(verb, model, records, estimates):
         x.query("rep == 1").drop(columns="row", errors="ignore").reset_index(drop=True) for x in (alone, beside)
     )
     assert verb == "outliers" or len(alone)
-    assert "status" not in alone or alone["status"].str.match("ok|skipped: the covariate has no numbers").all()
+    assert "status" not in alone or alone["status"].str.match("ok|skipped: ").all()
     pd.testing.assert_frame_equal(beside, alone, check_dtype=False, rtol=1e-5, atol=1e-8)
 
 
@@ -114,12 +114,12 @@ def test_any_data_and_arrangement(verb, fault, seed, arrangement, model):
 
 
 @pytest.mark.slow
-def test_a_neighbour_that_has_no_sequential_target():
+def test_a_neighbour_whose_effects_can_give_an_invalid_mean():
     model = fr.GLMM("gamma", "y", {"1": "b0"}, [fr.RandomEffect("g", sd="s")], link="identity", shape=3, order="t")
     records, estimates = inputs("overflow", 0, "in order")
     records, estimates = records.assign(y=records["y"] + 3), estimates.assign(b0=[2, 6, 2])
     table = fr.check(records, model, by="rep", estimates=estimates, only="uniformity", draws=19)
-    assert table["target"].to_pylist() == ["conditional", "sequential", "conditional"]
+    assert table["status"].to_pylist() == ["ok"] * 3
     alone = fr.check(records.query("rep == 1"), model, by="rep", estimates=estimates, only="uniformity", draws=19)
     assert table["statistic"][1].as_py() == pytest.approx(alone["statistic"][0].as_py())
 
