@@ -23,6 +23,7 @@ from fastresid.kernels import draws
 from fastresid.kernels.families.base import without_weights
 
 PREDICTOR = ""  # the fixed predictor's name among the covariates; no column has it
+_ABSENT = np.pi  # stands for a missing number in a key
 
 
 def covariate_of(part: Part, sample: Sample, name: str) -> Covariate:
@@ -92,14 +93,16 @@ class Records:
     def record_keys(self, records: np.ndarray) -> np.ndarray:
         """For the records of whole units. They rest on what the records hold, and not on the order of the rows."""
         batch, places = self.batch, self.places(records)
-        given = jax.tree.leaves((batch.data, batch.eta, batch.x, batch.times, [factor.z for factor in batch.factors]))
+        given = jax.tree.leaves((batch.data, batch.eta, batch.x, [factor.z for factor in batch.factors]))
         content = [x[places] for x in given if x.ndim]
-        for name, own in self.standard.items():
-            numbers = None if name == PREDICTOR else self.covariates[name].numbers
-            content += [np.nan_to_num(x[records], nan=0.5) for x in (numbers, own.level) if x is not None]
+        for name in batch.covariates:  # in one form, whatever forms the other groups have it in
+            numbers, level = self.covariates[name].numbers, self.standard[name].level
+            values = np.full(len(records), _ABSENT) if numbers is None else np.nan_to_num(numbers[records], nan=_ABSENT)
+            content.append(values if level is None else values + level[records])
         keys = hash_numbers(content) + batch.keys.groups("checking")[batch.groups.at(places)]
         keys = draws.mix(sum((self.cluster_keys(k, records) for k in range(len(batch.factors))), keys))
-        order = np.argsort(keys)
+        # Times tell records apart by their order alone, since their codes may depend on other groups.
+        order = np.argsort(keys) if self.times is None else np.lexsort((self.times[records], keys))
         bounds = np.flatnonzero(np.r_[True, keys[order[1:]] != keys[order[:-1]], True])
         # Records that are alike in everything may take their numbers in any order. Without clusters, earlier batches
         # may hold more of them.

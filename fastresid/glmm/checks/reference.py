@@ -82,6 +82,14 @@ def _tolerance(p_value: Any) -> Any:
     return np.maximum(_ERROR, _SHARE * p_value)
 
 
+class _Noise(NamedTuple):
+    """The Monte Carlo error of one check's reference."""
+
+    sets: float  # as many normal data sets would measure its variance as well
+    middle: float  # the variance of its location
+    skew: float  # likewise of a sixth of its skewness
+
+
 class Tests(NamedTuple):
     each: list[Test | None]  # None if nothing is left of a check's scores
     together: float | None  # the p-value of them all
@@ -113,8 +121,11 @@ class Reference:
             self._loadings[:, span] *= change[:, span] != 0 if each.check.form == "highest" else 1
         change[:own] = -to_own @ (regression @ change)
         self._scores, self._weights, self._observed = _product(scores, change), weights, observed @ change
+        self._own_squares = (_product(scores[:, :own], to_own) ** 2).sum(axis=1)
+        if not self._whole:  # the shift is a series in these, which holds only while one unit is short of all
+            self._own_squares = np.minimum(self._own_squares, own)
         if own:
-            self._allow_for_estimation((_product(scores[:, :own], to_own) ** 2).sum(axis=1), own, records)
+            self._allow_for_estimation(self._own_squares, own, records)
 
     def _allow_for_estimation(self, squares: np.ndarray, own: int, records: float) -> None:
         """Estimates shift a score by minus half its covariance with the squared length of their own scores."""
@@ -126,8 +137,8 @@ class Reference:
         self._observed = self._observed - shift
         self._scores /= np.sqrt(1 - np.minimum(weights * squares, _MOST_LEVERAGE))[:, None]
 
-    def _test(self, k: int, totals: np.ndarray, unseen: float, *, smooth: bool) -> tuple[Test, np.ndarray, float]:
-        """With the p-values of its totals, and how many normal data sets would measure its variance as well."""
+    def _test(self, k: int, totals: np.ndarray, unseen: float, *, smooth: bool) -> tuple[Test, np.ndarray, _Noise]:
+        """With the p-values of its totals, and the doubt in its reference."""
         columns, span, form = self._columns[k], self._spans[k], self._columns[k].check.form
         df, scores, emphasis = len(totals), self._scores[:, span], self._emphases[k]
         both_sides = form == "both sides" and df == 1
@@ -151,18 +162,21 @@ class Reference:
             covariance=loadings @ loadings.T,
             largest=int(np.abs(loadings[:, observed.argmax()]).argmax()),
         )
-        return (
-            test,
-            tails.own_p_values(both_sides=both_sides),
-            len(shares) if self._whole else 2 * (emphasis**2).sum() / (shares * shares).sum(),
-        )
+        if self._whole:
+            noise = _Noise(len(shares), 1.3 / len(shares), 1 / 6 / len(shares))
+        else:  # a few large units decide both the shift and the skewness, which move the reference's middle
+            pulls = self._own_squares / 2 + np.minimum(shares / self._weights, 2.0) / 3
+            sets = 2 * (emphasis**2).sum() / (shares * shares).sum()
+            noise = _Noise(sets, 0.2 / sets + (self._weights * shares * pulls * pulls).sum() / df, 0.0)
+        return test, tails.own_p_values(both_sides=both_sides), noise
 
-    def _errors(self, test: Test, sets: float) -> tuple[np.ndarray, np.ndarray]:
+    def _errors(self, test: Test, noise: _Noise) -> tuple[np.ndarray, np.ndarray]:
         """The p-value and the least and the most that it may be, with the Monte Carlo error of each."""
         sides = 1 if test.below is None else 2
-        z = -special.ndtri(np.clip(test.p_value / sides, 1e-12, 1 - 1e-12)) + np.array([0, 2.5, -2.5]) / np.sqrt(sets)
-        of_mean, of_skew = (1.3, 1 / 6) if self._whole else (0.2, 0.0)
-        variance = (z * z / 2 + of_mean + of_skew * (z * z - 1) ** 2) / sets
+        z = -special.ndtri(np.clip(test.p_value / sides, 1e-12, 1 - 1e-12)) + np.array([0, 2.5, -2.5]) / np.sqrt(
+            noise.sets
+        )
+        variance = z * z / 2 / noise.sets + noise.middle + noise.skew * (z * z - 1) ** 2
         return sides * special.ndtr(-z), sides * np.exp(-z * z / 2) * np.sqrt(variance / (2 * np.pi))
 
     def tests(self, size: int, unseen: float, *, smooth: bool = True) -> Tests:
@@ -174,8 +188,8 @@ class Reference:
         draws, observed, doubt, worst = np.zeros(totals.shape[1]), 0.0, 0.0, 0.0
         for k, span in enumerate(self._spans):
             if span.stop > span.start:
-                test, own, sets = self._test(k, totals[span], unseen, smooth=smooth)
-                (p_values, errors), each[k] = self._errors(test, sets), test
+                test, own, noise = self._test(k, totals[span], unseen, smooth=smooth)
+                (p_values, errors), each[k] = self._errors(test, noise), test
                 draws, observed = draws + _surprise(own), observed + _surprise(test.p_value)
                 doubt += (_surprise(p_values[0] + errors[0]) - _surprise(p_values[0])) ** 2
                 worst = max(worst, (errors / _tolerance(p_values)).max())
