@@ -116,8 +116,8 @@ class Posterior:
         """With so many nodes on each axis. A factor that is not integrated over has the shapes of its modes."""
         if self.lead is not None and len(self._effects) == 1 and not self._wide:
             self._found = []  # climbing again costs less than compiling a kernel that does not
-        form = jax.tree.structure(given_terms(self.sample.job.family, self.sample.d, tails=tails))
-        columns, shapes = self._means(Stage(posterior_means, (tails,)), form.num_leaves, nodes, lambda rule, _: rule)
+        leaves, form = jax.tree.flatten(given_terms(self.sample.job.family, self.sample.d, tails=tails))
+        columns, shapes = self._means(Stage(posterior_means, (tails,)), len(leaves), nodes, lambda rule, _: rule)
         terms = jax.tree.unflatten(form, columns)
         return terms, [shapes if k == self.lead else _shapes_at_modes(u) for k, u in enumerate(self.u)]
 

@@ -165,7 +165,7 @@ def posterior_means(tails: bool, scene: Scene, rule: Any) -> Finished:
     log_constant = tile.by_record(constant, mode.eta) if tails else None
     has_zeros = given_terms(family, tile.d, tails=tails).zero is not None
     at_zero = tile.d._replace(y=jnp.zeros_like(tile.d.y))
-    zero_constant = segments.apart(jnp.asarray(family.log_constant(at_zero)), scene.never) if has_zeros else None
+    zero_constant = segments.apart(jnp.asarray(family.log_constant(at_zero)), scene.never) if has_zeros else 0.0
 
     def terms(node: _Node) -> tuple[Any, Shapes]:
         density, scale = tile.density(node.exp_eta, constant=False), _scale(tile, node)
