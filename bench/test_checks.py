@@ -24,10 +24,10 @@ def test_against_dharma(size, race, note, best, r_rival, tmp_path):
     save(tmp_path, table, model)
     assert all(status == "ok" or "sd was fitted" in status for status in fr.check(table, model)["status"].to_pylist())
     dharma = r_rival("dharma", tmp_path)
-    race(lambda: fr.check(table, model), 9, DHARMa=dharma)
+    race(lambda: fr.check(table, model), 9)
     poisson, nbinom = (mean_seconds(case, n, best) for case in (POISSON, NBINOM))
     note({"mean seconds": poisson, "nbinom2 over poisson": nbinom / poisson})
-    note({"mean speed-up": dharma / poisson} if dharma else {})
+    note({"DHARMa seconds": dharma, "speed-up over DHARMa": dharma / poisson} if dharma else {})
 
 
 @pytest.mark.parametrize("draws", ["default", 2500])
