@@ -222,3 +222,11 @@ def test_and_so_are_those_that_the_family_leaves_empty():
     rows = by_name(fr.check(oracle.simulated(bernoulli, [3] * 200), bernoulli))
     tested = [name for name, row in rows.items() if row["p_value"] is not None]
     assert tested == ["trend", "effects", "overall"]
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="a mode that lies on a kink of the density does not converge", raises=AssertionError)
+def test_an_underdispersed_truncated_count_can_be_checked():
+    model = oracle.model_of("truncated_genpois", 0.6, phi=0.7)
+    table = fr.check(replicates(model, 40, [2, 5, 12] * 3), model, by="rep", known=True, draws=39, only="dispersion")
+    assert set(table["status"].to_pylist()) == {"ok"}
